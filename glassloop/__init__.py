@@ -1,0 +1,1 @@
+"""A small, fast GRPO trainer for language models."""

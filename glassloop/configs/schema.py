@@ -1,0 +1,241 @@
+"""Every setting, with its default and its meaning. docs/configuration.md is generated from it."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+
+
+def _listed(value: Any) -> Any:
+    return [] if value is None else value if isinstance(value, list) else [value]
+
+
+Name = Annotated[str, Field(min_length=1)]
+Names = Annotated[list[Name], BeforeValidator(_listed)]
+RewardSpec = Name | Annotated[dict[Name, float], Field(min_length=1)]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(
+        extra="forbid",
+        allow_inf_nan=False,
+        coerce_numbers_to_str=True,
+        use_attribute_docstrings=True,
+    )
+
+
+class ModelConfig(Section):
+    name: Name
+    """A hub id or a folder that holds a causal language model and its tokenizer."""
+    dtype: Literal["auto", "float32", "bfloat16"] = "auto"
+    """`auto` is bfloat16 on a GPU and float32 on a CPU. Master weights are always float32."""
+    trust_remote_code: bool = False
+    """Run Python code that comes with the model."""
+
+
+class DataConfig(Section):
+    train: Names = []
+    """A file, a list of files, a hub id or a built-in task to train on."""
+    eval: Names = []
+    """The same, for validation. `null` turns validation off."""
+    prompt_key: Name | None = None
+    """The column that holds the prompt. Unset: found by name."""
+    answer_key: Name | None = None
+    """The column that holds the gold answer. Unset: found by name."""
+    category_key: Name | None = None
+    """The column or metadata field that holds the category. Unset: found by name."""
+    system: str | None = None
+    """A system prompt for the rows that have none."""
+    chat_template: bool = True
+    """Put plain prompts in the model's chat template, if it has one. Messages always are."""
+    template_args: dict[str, Any] = {}
+    """Arguments for the chat template, such as `enable_thinking`."""
+    shuffle: bool = True
+    """Take the training rows in a new seeded order each epoch."""
+    max_prompt_tokens: int | None = Field(None, ge=1)
+    """Longer prompts are dropped, with a count. Unset: what the model's context has room for."""
+
+
+class RewardConfig(Section):
+    name: RewardSpec | None = None
+    """`math`, `choice`, `exact` or `path.py:callable`; or a mapping of these to weights."""
+    by_source: dict[str, RewardSpec] = {}
+    """A reward for each data source named here. The other sources use `reward.name`."""
+    timeout_s: float = Field(10.0, gt=0)
+    """Seconds that grading one response may take before it is stopped."""
+    workers: int | None = Field(None, ge=1)
+    """Reward processes per rank. Unset: this rank's share of the cores, at most 8."""
+    correct_threshold: float = 0.5
+    """A score of at least this, before any penalty, counts as correct."""
+    failure_reward: float | None = None
+    """The reward when grading raises or times out. Unset: the sample gets no advantage."""
+    overlong_buffer: int = Field(0, ge=0)
+    """DAPO's length penalty grows over this many tokens before the limit. 0: no penalty."""
+    overlong_penalty: float = Field(1.0, ge=0)
+    """The size of that penalty at `rollout.max_new_tokens`."""
+
+
+class RolloutConfig(Section):
+    engine: Literal["auto", "vllm", "transformers"] = "auto"
+    """`auto` is vLLM when it is installed."""
+    prompts_per_step: int = Field(8, ge=1)
+    """Groups in a step, over all ranks."""
+    samples_per_prompt: int = Field(8, ge=1)
+    """Responses in a group."""
+    max_new_tokens: int = Field(256, ge=1)
+    """The longest response."""
+    # vLLM silently raises a lower temperature to 0.01, which the trainer would not follow.
+    temperature: float = Field(1.0, ge=0.01)
+    """Used for sampling and for the trainer's log-probs alike."""
+    top_p: float = Field(1.0, gt=0, le=1)
+    """Sample from the likeliest tokens that hold this much probability."""
+    top_k: int | None = Field(None, ge=-1)
+    """Sample from this many of the likeliest tokens. Unset, 0 or -1: from all."""
+    stop: Names = []
+    """Texts that end a response. They stay in it and are trained on."""
+    max_refills: int = Field(0, ge=0)
+    """Extra rounds of sampling that replace groups whose scores are all equal (DAPO)."""
+    sleep: bool = False
+    """Free vLLM's weights and cache while the trainer works."""
+    gpu_memory_utilization: float = Field(0.3, gt=0, le=1)
+    """vLLM's share of each GPU's memory."""
+    engine_args: dict[str, Any] = {}
+    """Further arguments for `vllm.LLM`."""
+
+
+class ObjectiveConfig(Section):
+    policy_weight: float = Field(1.0, ge=0)
+    """The weight of the clipped policy loss."""
+    kl_coef: float = Field(0.0, ge=0)
+    """The weight of the KL to the starting model. 0: no reference model is loaded."""
+    kl_estimator: Literal["k1", "k2", "k3"] = "k3"
+    """How that KL is estimated from the sampled tokens."""
+    entropy_coef: float = 0.0
+    """The weight of the entropy bonus."""
+    normalize_advantages: bool = True
+    """Divide advantages by the group's standard deviation. Dr. GRPO does not."""
+    aggregation: Literal["token_mean", "sequence_mean", "fixed_length"] = "token_mean"
+    """Average over tokens, over sequences, or over samples x `rollout.max_new_tokens`."""
+    ratio: Literal["token", "sequence"] = "token"
+    """Clip each token's probability ratio, or their geometric mean in a sequence (GSPO)."""
+    clip_low: float = Field(0.2, ge=0, le=1)
+    """The ratio is clipped below 1 minus this."""
+    clip_high: float | None = Field(None, ge=0)
+    """The ratio is clipped above 1 plus this. Unset: `objective.clip_low`."""
+    dual_clip: float | None = Field(3.0, gt=1)
+    """A cap on the ratio where the advantage is negative. `null`: none."""
+    importance: Literal["none", "token", "sequence"] = "token"
+    """Weight the policy loss by trainer over engine probability, per token or per sequence."""
+    importance_mode: Literal["truncate", "mask"] = "truncate"
+    """Cap that weight at `importance_max`, or zero it outside the two bounds."""
+    importance_max: float = Field(2.0, ge=1)
+    """The weight's upper bound."""
+    importance_min: float | None = Field(None, ge=0, le=1)
+    """The weight's lower bound when masking. Unset: 1 / `importance_max`."""
+    mask_truncated: bool = False
+    """Leave responses that hit the length limit out of the loss and its denominator."""
+
+
+class TrainConfig(Section):
+    steps: int = Field(100, ge=1)
+    """The number of rollouts to train on."""
+    lr: float = Field(1e-6, ge=0)
+    """AdamW's peak learning rate."""
+    betas: tuple[Annotated[float, Field(ge=0, lt=1)], Annotated[float, Field(ge=0, lt=1)]] = (
+        0.9,
+        0.999,
+    )
+    """AdamW's two decay rates."""
+    eps: float = Field(1e-8, gt=0)
+    """AdamW's epsilon."""
+    weight_decay: float = Field(0.0, ge=0)
+    """AdamW's weight decay, on matrices alone."""
+    warmup_steps: int = Field(0, ge=0)
+    """The learning rate rises linearly to its peak over this many steps."""
+    schedule: Literal["constant", "linear", "cosine"] = "constant"
+    """How the learning rate falls after the warm-up."""
+    min_lr_ratio: float = Field(0.0, ge=0, le=1)
+    """The share of the peak that it falls towards."""
+    max_grad_norm: float = Field(1.0, ge=0)
+    """The gradient's global norm is clipped to this. 0: no clipping."""
+    updates_per_step: int = Field(1, ge=1)
+    """Optimizer steps per rollout, each on its own share of the groups."""
+    micro_batch_tokens: int = Field(4096, ge=1)
+    """Tokens in one forward pass. It changes speed and memory, never the gradient."""
+    head_chunk_tokens: int = Field(512, ge=1)
+    """Positions whose logits exist at one time."""
+    fast_path: bool = True
+    """Share prompts and chunk the head, if the model passes the start-up check."""
+    zero_stage: int = Field(2, ge=1, le=3)
+    """ZeRO shards the optimizer (1), the gradients too (2), or the weights too (3)."""
+    gradient_checkpointing: bool = False
+    """Compute each layer's activations again in the backward pass, to save memory."""
+    offload_optimizer: bool = False
+    """Keep the optimizer's state and the master weights in host memory."""
+    deepspeed: dict[str, Any] = {}
+    """Overrides, merged into the DeepSpeed config."""
+    save_every: int = Field(0, ge=0)
+    """Steps between checkpoints; the last step gets one too. 0: only the final model is saved."""
+    eval_every: int = Field(0, ge=0)
+    """Steps between validations. 0: only before the first step and after the last."""
+
+
+class EvalConfig(Section):
+    samples_per_prompt: int = Field(1, ge=1)
+    """Responses to each validation prompt."""
+    temperature: float | None = Field(None, ge=0)
+    """0 is greedy. Unset: greedy for one sample, `rollout.temperature` for several."""
+    top_p: float = Field(1.0, gt=0, le=1)
+    """As `rollout.top_p`."""
+    max_new_tokens: int | None = Field(None, ge=1)
+    """Unset: `rollout.max_new_tokens`."""
+    max_prompts: int | None = Field(None, ge=1)
+    """Use only the first so many rows of each source."""
+
+
+class RunConfig(Section):
+    dir: Name | None = None
+    """The run's folder. Unset: a new one under `runs/`."""
+    name: Name | None = None
+    """The run's name in wandb. Unset: the folder's name."""
+    project: Name = "glassloop"
+    """The wandb project."""
+    seed: int = Field(0, ge=0, lt=2**32)
+    """Decides the order of the data and every sample."""
+    resume: bool | Name = False
+    """`true` goes on from the newest checkpoint in `run.dir`; a path, from that checkpoint."""
+    wandb: Annotated[
+        Literal["auto", "online", "offline", "off"],
+        BeforeValidator(lambda value: "off" if value is False else value),  # YAML 1.1 writes this
+    ] = "auto"
+    """`auto` is online when a wandb key is set, else offline."""
+
+
+class Config(Section):
+    """A whole run."""
+
+    model: ModelConfig
+    data: DataConfig = DataConfig()
+    reward: RewardConfig = RewardConfig()
+    rollout: RolloutConfig = RolloutConfig()
+    objective: ObjectiveConfig = ObjectiveConfig()
+    train: TrainConfig = TrainConfig()
+    eval: EvalConfig = EvalConfig()
+    run: RunConfig = RunConfig()
+
+    @model_validator(mode="after")
+    def _sections_agree(self) -> Self:
+        if self.train.updates_per_step > self.rollout.prompts_per_step:
+            raise ValueError(
+                "Each update needs a whole group: lower train.updates_per_step "
+                f"({self.train.updates_per_step}) to at most rollout.prompts_per_step "
+                f"({self.rollout.prompts_per_step})."
+            )
+        if self.reward.overlong_buffer > self.rollout.max_new_tokens:
+            raise ValueError(
+                "The length penalty would start before the response does: lower "
+                f"reward.overlong_buffer ({self.reward.overlong_buffer}) to at most "
+                f"rollout.max_new_tokens ({self.rollout.max_new_tokens})."
+            )
+        if self.run.resume is True and self.run.dir is None:
+            raise ValueError("run.resume=true needs the folder to go on in: set run.dir.")
+        return self

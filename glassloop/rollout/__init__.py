@@ -1,0 +1,1 @@
+"""Problems in, scored groups out: data, engines and rewards."""

@@ -1,0 +1,1 @@
+"""Files, hub ids and built-in tasks in, problems out."""

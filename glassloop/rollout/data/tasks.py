@@ -1,0 +1,54 @@
+"""The built-in task `basics`: three kinds of question that a 135M model learns in minutes."""
+
+import random
+import re
+from itertools import permutations
+from typing import Any
+
+NOUNS = (
+    "apple", "bird", "book", "bread", "cat", "chair", "cloud",
+    "dog", "fish", "horse", "moon", "rain", "river", "tree",
+)  # fmt: skip
+HELD_OUT, TRAINING = 20, 124  # rows per category
+
+
+def basics(held_out: bool) -> list[dict[str, Any]]:
+    """The task's rows. No list of words and no number occurs in both splits."""
+    rng = random.Random(0)  # the split is the same for every run
+    size = HELD_OUT + TRAINING
+    lists = rng.sample(list(permutations(NOUNS, 3)), 2 * size)
+    questions = {
+        "first": [(f"{', '.join(w)}. Which word is first?", w[0]) for w in lists[:size]],
+        "last": [(f"{', '.join(w)}. Which word is last?", w[-1]) for w in lists[size:]],
+        "next": [
+            (f"What number comes after {n}?", str(n + 1))
+            for n in rng.sample(range(1, size + 1), size)
+        ],
+    }
+    return [
+        {
+            "id": f"{category}-{i}",
+            "system": "Answer briefly.",
+            "prompt": pairs[i][0],
+            "answer": pairs[i][1],
+            "category": category,
+        }
+        for i in (range(HELD_OUT) if held_out else range(HELD_OUT, size))
+        for category, pairs in questions.items()
+    ]
+
+
+def basics_reward(response: str, answer: Any, row: dict[str, Any]) -> dict[str, Any]:
+    """A number is right if it is the last one written; a word, if no other noun is named."""
+    if str(answer).isdigit():
+        pred = "".join(re.findall(r"\d+", response)[-1:])
+    else:
+        pred = " ".join(sorted(set(re.findall(r"[a-z]+", response.lower())) & set(NOUNS)))
+    return {
+        "reward": float(pred == str(answer)),
+        "pred": pred or None,
+        "incorrect_format": float(not pred),
+    }
+
+
+TASKS = {"basics": basics}

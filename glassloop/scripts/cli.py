@@ -1,0 +1,44 @@
+"""The `glassloop` command."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+from importlib.metadata import version
+
+from glassloop.errors import UserError
+from glassloop.terminal import printable
+
+# Each is a module of this package with `add_arguments(parser)` and `run(args)`.
+COMMANDS = {
+    "train": "train a model",
+    "eval": "run validation alone",
+    "grade": "score a file of responses with a reward",
+    "export": "turn a checkpoint into a transformers model",
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(
+        prog="glassloop",
+        description="A GRPO trainer for language models, on vLLM and DeepSpeed.",
+        epilog="commands:\n" + "\n".join(f"  {name:8}{text}" for name, text in COMMANDS.items()),
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument("--version", action="version", version=f"glassloop {version('glassloop')}")
+    parser.add_argument("command", choices=COMMANDS)
+    parser.add_argument("arguments", nargs=argparse.REMAINDER, help="see glassloop COMMAND --help")
+    chosen = parser.parse_args(argv)
+
+    command = import_module(f"glassloop.scripts.{chosen.command}")
+    parser = argparse.ArgumentParser(f"glassloop {chosen.command}", description=command.__doc__)
+    command.add_arguments(parser)
+    try:
+        command.run(parser.parse_intermixed_args(chosen.arguments))
+    except UserError as error:
+        print(f"glassloop: error: {printable(str(error))}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        print("glassloop: interrupted", file=sys.stderr)
+        return 130
+    return 0

@@ -1,0 +1,1 @@
+"""The loop, the policy on DeepSpeed, packing, objectives and checkpoints."""
