@@ -1,0 +1,73 @@
+"""Which column holds what. In each list of names, the earlier one wins."""
+
+import json
+import math
+from collections.abc import Iterable
+from contextlib import suppress
+from typing import Any
+
+PROMPT = ("prompt", "messages", "question", "problem", "query", "instruction", "input")
+# Beside a bare answer, `solution` is the worked text; alone, it is TRL's gold answer.
+ANSWER = (
+    "reward_model.ground_truth", "answer", "ground_truth", "final_answer", "expected_answer",
+    "gold", "label", "target", "solution",
+)  # fmt: skip
+CATEGORY = ("category", "type", "subject", "domain", "problem_type")
+SYSTEM = ("system", "system_prompt")
+SOURCE = ("data_source", "dataset")
+ID = ("instance_id", "id", "unique_id", "uid", "idx", "index", "extra_info.index", "metadata.id")
+
+_ABSENT = object()
+
+
+def in_metadata(names: Iterable[str]) -> list[str]:
+    """Each name as a column, then as a field of slime's and verl's metadata."""
+    return [parent + name for name in names for parent in ("", "metadata.", "extra_info.")]
+
+
+class Column:
+    """The first of some names that a row has. Case is ignored, and dots reach nested fields."""
+
+    def __init__(self, names: Iterable[str], rows: list[dict[str, Any]], headers: list[str]):
+        # Only the names that hold something are kept, so a large file pays for no others.
+        heads = {header.lower() for header in headers}
+        self.names = [
+            name
+            for name in names
+            if not heads.isdisjoint({name.lower(), name.lower().partition(".")[0]})
+            and any(not is_blank(_find(row, name)) for row in rows)
+        ]
+
+    def __call__(self, row: dict[str, Any]) -> Any:
+        """The row's value, or None. A blank cell never falls through to another column."""
+        for name in self.names:
+            if (value := _find(row, name)) is not _ABSENT:
+                return None if is_blank(value) else value
+        return None
+
+
+def is_blank(value: Any) -> bool:
+    if isinstance(value, str):
+        return not value.strip()
+    # pandas writes a missing value as NaN.
+    return value is None or value is _ABSENT or (isinstance(value, float) and math.isnan(value))
+
+
+def from_json(value: Any) -> Any:
+    """What a cell encodes as a JSON array or object; any other value as it is."""
+    if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
+        with suppress(ValueError, RecursionError):
+            return json.loads(value)
+    return value
+
+
+def _find(fields: Any, name: str) -> Any:
+    if not isinstance(fields, dict):
+        return _ABSENT
+    if name in fields:
+        return fields[name]
+    for key, value in fields.items():
+        if str(key).lower() == name.lower():
+            return value
+    head, dot, rest = name.partition(".")
+    return _find(from_json(_find(fields, head)), rest) if dot else _ABSENT

@@ -1,0 +1,73 @@
+"""CSV and TSV as spreadsheets save them. Cells stay text, so `007` is never a number."""
+
+import csv
+import io
+from collections.abc import Iterator
+from itertools import islice
+from pathlib import Path
+from statistics import mode
+
+from glassloop.errors import UserError
+from glassloop.rollout.data.columns import ANSWER, PROMPT
+
+HEADER_WITHIN = 20  # records
+FAMILIAR = {*PROMPT, *ANSWER, "response"}
+
+
+def table_rows(path: Path, text: str) -> Iterator[dict[str, str]]:
+    """The records below the header, without the blank ones."""
+    csv.field_size_limit(2**31 - 1)  # the default, 128 KiB, is less than a long prompt
+    lines = io.StringIO(text.replace("\r\n", "\n").replace("\r", "\n"))
+    delimiter, above, padded = _layout(lines, ",\t;|" if path.suffix != ".tsv" else "\t,;|")
+    lines.seek(0)
+    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=padded, strict=True)
+    header: list[str] = []
+    line = 1
+    try:
+        for index, cells in enumerate(reader):
+            if index == above:
+                header = _header(cells, f"{path}, line {line}")
+            elif header and "".join(cells).strip():
+                if len(cells) < len(header) or "".join(cells[len(header) :]).strip():
+                    raise UserError(
+                        f"{path}, line {line}: the row has {len(cells)} cell(s) and the header "
+                        f"{len(header)}. Give every column a cell, and put double quotes around "
+                        f"a cell that holds {delimiter!r} or a line break."
+                    )
+                yield dict(zip(header, cells, strict=False))
+            line = reader.line_num + 1
+    except csv.Error as error:
+        raise UserError(
+            f"{path}, line {line}: a quoted cell is not closed properly ({error}). "
+            'Put double quotes around the whole cell, and write each " inside it as "".'
+        ) from None
+
+
+def _layout(lines: io.StringIO, delimiters: str) -> tuple[str, int, bool]:
+    """The delimiter, the number of records above the header, and whether spaces pad the cells.
+
+    csv.Sniffer counts characters line by line, which prose and titles mislead. So the header is
+    sought directly: it has a familiar name, the table's usual width and several cells.
+    """
+    candidates = []
+    for delimiter in delimiters:
+        lines.seek(0)
+        records = list(islice(csv.reader(lines, delimiter=delimiter), HEADER_WITHIN))
+        usual_width = mode([len(cells) for cells in reversed(records) if cells] or [0])
+        for index, cells in enumerate(records):
+            if names := [cell.strip().lower() for cell in cells if cell.strip()]:
+                familiar = not FAMILIAR.isdisjoint(names)
+                rank = (familiar, len(cells) == usual_width, len(names) > 1, -index, len(names))
+                padded = any(cell.startswith(" ") for cell in cells[1:])
+                candidates.append((rank, (delimiter, index, padded)))
+    return max(candidates, key=lambda pair: pair[0])[1] if candidates else (",", -1, False)
+
+
+def _header(cells: list[str], place: str) -> list[str]:
+    while not cells[-1].strip():
+        cells.pop()
+    names = [cell.strip() or f"column_{number}" for number, cell in enumerate(cells, 1)]
+    if len(set(names)) < len(names):
+        repeated = mode(names)
+        raise UserError(f"{place}: the header has {repeated!r} more than once. Rename one.")
+    return names
