@@ -1,0 +1,129 @@
+"""Grades responses in worker processes, so that no reward can hang or crash the trainer."""
+
+import os
+import sys
+import threading
+from collections.abc import Sequence
+from concurrent.futures import Future
+from queue import SimpleQueue
+from typing import Any, Self
+
+from glassloop.configs.schema import RewardConfig
+from glassloop.errors import UserError, did_you_mean
+from glassloop.rollout.rewards.gold import check_gold
+from glassloop.rollout.rewards.process import Launch, RewardProcess
+from glassloop.rollout.rewards.verdicts import with_threshold
+from glassloop.trajectory import Grade, Problem
+
+CLOSED = Grade(error="the grader was closed")
+
+
+class Grader:
+    """A pool of reward processes, each fed from one queue by a thread of its own."""
+
+    def __init__(self, config: RewardConfig) -> None:
+        self._config = config
+        specs = [config.name, *config.by_source.values()]
+        self._launch = Launch(
+            names=list(dict.fromkeys(name for spec in specs for name in _weights(spec))),
+            environment={"OMP_NUM_THREADS": "1", **os.environ},
+            folder=os.getcwd(),
+            search_path=[*sys.path, os.getcwd()],
+        )
+        self._jobs: SimpleQueue[tuple[Future[Grade], Problem, str] | None] = SimpleQueue()
+        self._lock = threading.Lock()  # nothing is queued or started once `_closed` is set
+        self._closed = False
+        self._processes: list[RewardProcess] = []
+        self._threads: list[threading.Thread] = []
+        try:
+            for _ in range(config.workers or _share_of_cores()):
+                self._processes.append(RewardProcess(self._launch))
+            for slot, process in enumerate(self._processes):
+                process.wait_until_loaded()
+                thread = threading.Thread(target=self._serve, args=[slot], daemon=True)
+                thread.start()
+                self._threads.append(thread)
+        except BaseException:
+            self.close()
+            raise
+
+    def check(self, problems: Sequence[Problem]) -> None:
+        """Raise UserError unless all can be graded. Give training and validation together."""
+        sources = sorted({problem.source for problem in problems})
+        for key in self._config.by_source:
+            if key not in sources:
+                raise UserError(
+                    f"reward.by_source names {key!r}, but no row has that source."
+                    f"{did_you_mean(key, sources)} Use one of: {', '.join(sources)}."
+                )
+        for problem in problems:
+            weights = self._weights_for(problem)
+            for name in weights:
+                check_gold(name, problem)
+
+    def submit(self, problem: Problem, response: str) -> Future[Grade]:
+        """Queue a response, from any thread. A failure arrives as a Grade with an error."""
+        future: Future[Grade] = Future()
+        with self._lock:
+            if self._closed:
+                future.set_result(CLOSED)
+            else:
+                self._jobs.put((future, problem, response))
+        return future
+
+    def close(self) -> None:
+        with self._lock:
+            self._closed = True
+        for process in self._processes:
+            process.kill()
+            self._jobs.put(None)
+        for thread in self._threads:
+            thread.join()
+        for process in self._processes:
+            process.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: Any) -> None:
+        self.close()
+
+    def _weights_for(self, problem: Problem) -> dict[str, float]:
+        if weights := _weights(self._config.by_source.get(problem.source, self._config.name)):
+            return weights
+        raise UserError(
+            f"The source {problem.source!r} has no reward. Set reward.name to math, choice, exact "
+            "or path.py:callable, or add the source to reward.by_source."
+        )
+
+    def _serve(self, slot: int) -> None:
+        while job := self._jobs.get():
+            future, problem, response = job
+            if not future.set_running_or_notify_cancel():
+                continue
+            try:
+                grade = self._grade(slot, problem, response)
+            except Exception as error:  # a row that cannot be pickled, a failed restart
+                grade = Grade(error=f"{type(error).__name__}: {error}")
+            future.set_result(CLOSED if self._closed and grade.error else grade)
+
+    def _grade(self, slot: int, problem: Problem, response: str) -> Grade:
+        if not self._processes[slot].alive:
+            with self._lock:
+                if self._closed:
+                    return CLOSED
+                self._processes[slot].close()
+                self._processes[slot] = RewardProcess(self._launch)
+        arguments = {"response": response, "answer": problem.answer, "row": problem.row}
+        request = (self._weights_for(problem), arguments)
+        grade = self._processes[slot].grade(request, self._config.timeout_s)
+        return with_threshold(grade, self._config.correct_threshold)
+
+
+def _weights(spec: str | dict[str, float] | None) -> dict[str, float]:
+    return {spec: 1.0} if isinstance(spec, str) else spec or {}
+
+
+def _share_of_cores() -> int:
+    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    return max(1, min(8, cores // int(os.environ.get("LOCAL_WORLD_SIZE", 1))))

@@ -1,0 +1,74 @@
+"""From what reward functions return to a Grade."""
+
+import math
+import reprlib
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from glassloop.trajectory import Grade
+
+
+def read_verdict(returned: Any) -> Grade:
+    """One function's return value as a Grade, with `correct` only where the function gave it."""
+    fields = dict(returned) if isinstance(returned, Mapping) else {"reward": returned}
+    if "reward" not in fields:
+        return Grade(error=f"returned a dict without the key 'reward': {reprlib.repr(returned)}")
+    reward, correct = fields.pop("reward"), fields.pop("correct", None)
+    score = _finite(reward)
+    if score is None and reward is not None:
+        return Grade(error=f"returned {reprlib.repr(reward)}, which is not a finite number")
+    if correct is not None and _finite(correct) is None:
+        return Grade(error=f"returned correct={reprlib.repr(correct)}, which is not a bool")
+    pred, feedback = fields.pop("pred", None), fields.pop("feedback", None)
+    return Grade(
+        score=score,
+        correct=None if correct is None or score is None else bool(correct),
+        pred=None if pred is None else as_text(pred),
+        feedback=None if feedback is None else as_text(feedback),
+        extras={as_text(k): x for k, value in fields.items() if (x := _finite(value)) is not None},
+    )
+
+
+def combine(parts: dict[str, Grade], weights: dict[str, float]) -> Grade:
+    """The weighted sum of the parts that could judge. Where they differ, the heaviest speaks."""
+    for name, part in parts.items():
+        if part.error:
+            return Grade(error=f"{name} {part.error}")
+    ranked = [parts[name] for name in sorted(parts, key=lambda name: -weights[name])]
+    scores = {name: part.score for name, part in parts.items() if part.score is not None}
+    total = sum(weights[name] * score for name, score in scores.items())
+    if not math.isfinite(total):
+        return Grade(error=f"the weighted sum of {scores} is not finite")
+    extras = {key: value for part in reversed(ranked) for key, value in part.extras.items()}
+    short = [name.rpartition(":")[2] for name in parts]
+    labels = dict(zip(parts, short if len(set(short)) == len(short) else parts, strict=True))
+    if len(parts) > 1:
+        extras |= {labels[name]: score for name, score in scores.items()}
+    return Grade(
+        score=total if scores else None,
+        correct=next((part.correct for part in ranked if part.score is not None), None),
+        pred=next((part.pred for part in ranked if part.pred is not None), None),
+        feedback="\n".join(part.feedback for part in ranked if part.feedback) or None,
+        extras=extras,
+    )
+
+
+def with_threshold(grade: Grade, threshold: float) -> Grade:
+    if grade.score is None or grade.correct is not None:
+        return grade
+    return replace(grade, correct=grade.score >= threshold)
+
+
+def as_text(value: Any) -> str:
+    """Text that any file can hold: lone surrogates are written as escapes."""
+    return str(value).encode(errors="backslashreplace").decode()
+
+
+def _finite(value: Any) -> float | None:
+    try:
+        # numpy's and torch's scalars, without importing either.
+        value = value.item() if hasattr(value, "item") else value
+        return float(value) if math.isfinite(value) else None
+    except (TypeError, ValueError, OverflowError, RuntimeError):
+        return None

@@ -1,0 +1,55 @@
+"""The program that a reward process runs: load the rewards, then grade one request at a time."""
+
+import asyncio
+import inspect
+import os
+import sys
+import traceback
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from multiprocessing.connection import Connection
+from typing import Any
+
+from glassloop.errors import UserError
+from glassloop.rollout.rewards.loading import load_reward
+from glassloop.rollout.rewards.verdicts import as_text, combine, read_verdict
+from glassloop.trajectory import Grade
+
+
+def serve(connection: Connection) -> None:
+    names, search_path = connection.recv()
+    sys.path += [folder for folder in search_path if folder not in sys.path]
+    try:
+        rewards = {name: load_reward(name) for name in names}
+    except UserError as error:
+        connection.send(str(error))
+        return
+    connection.send(None)
+    runner = asyncio.Runner()  # one loop for all calls, since async clients are tied to theirs
+    while True:
+        weights, arguments = connection.recv()
+        parts = {name: _call(rewards[name], arguments, runner) for name in weights}
+        connection.send(combine(parts, weights))
+
+
+def _call(reward: Callable[..., Any], arguments: dict[str, Any], runner: asyncio.Runner) -> Grade:
+    try:
+        returned = reward(**arguments)
+        if inspect.isawaitable(returned):
+            returned = runner.run(_awaited(returned))
+        return read_verdict(returned)
+    except BaseException as error:  # sys.exit included
+        frame = traceback.extract_tb(error.__traceback__)[-1]
+        place = f"{os.path.basename(frame.filename)}, line {frame.lineno}"
+        return Grade(error=as_text(f"raised {type(error).__name__}: {error} ({place})"))
+
+
+async def _awaited(pending: Awaitable[Any]) -> Any:
+    return await pending
+
+
+if __name__ == "__main__":
+    descriptor = int(sys.argv.pop())
+    os.set_inheritable(descriptor, False)  # or a reward's child would hide this process's death
+    with suppress(EOFError, ConnectionError):
+        serve(Connection(descriptor))
