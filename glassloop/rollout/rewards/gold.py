@@ -1,9 +1,24 @@
-"""Whether a built-in reward can use a row's gold answer."""
+"""Whether a built-in reward can use a row's gold answer, found without importing sympy."""
+
+import reprlib
 
 from glassloop.errors import UserError
+from glassloop.rollout.rewards.choice import choice_gold
+from glassloop.rollout.rewards.exact import exact_gold
+from glassloop.rollout.rewards.notation import math_gold
 from glassloop.trajectory import Problem
+
+READERS = {"math": math_gold, "choice": choice_gold, "exact": exact_gold, "basics": exact_gold}
 
 
 def check_gold(reward: str, problem: Problem) -> None:
-    if reward in ("math", "choice", "exact", "basics") and problem.answer is None:
-        raise UserError(f"Row {problem.instance_id} has no answer. Set data.answer_key.")
+    if reward not in READERS:
+        return
+    try:
+        READERS[reward](problem.answer)
+    except ValueError as error:
+        raise UserError(
+            f"The reward {reward} cannot use the answer {reprlib.repr(problem.answer)} of row "
+            f"{problem.instance_id} in {problem.source}: {error}. Correct the row, set "
+            "data.answer_key to the column with the answers, or choose another reward."
+        ) from None

@@ -9,6 +9,11 @@ from typing import Any
 from glassloop.trajectory import Grade
 
 
+def verdict(right: bool, pred: str | None) -> dict[str, Any]:
+    """What a built-in reward returns."""
+    return {"reward": float(right), "pred": pred, "incorrect_format": float(pred is None)}
+
+
 def read_verdict(returned: Any) -> Grade:
     """One function's return value as a Grade, with `correct` only where the function gave it."""
     fields = dict(returned) if isinstance(returned, Mapping) else {"reward": returned}

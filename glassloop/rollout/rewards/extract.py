@@ -1,0 +1,119 @@
+"""Finds where a text states its final answer. Several answers side by side are all returned."""
+
+import math
+import re
+from collections.abc import Iterator
+from decimal import Decimal
+from typing import Any, NamedTuple
+
+_BOX = re.compile(r"\\(?:boxed|fbox|framebox)(?:\s*\{|\s+([^\s$]+))")
+_TAG = re.compile(r"<answer>((?:(?!<answer>).)*?)(?:</answer>|\Z)", re.I | re.S)
+# Away from the last line, `####` is a heading and `A:` a label, unless a bare number follows.
+_CLOSER = r"(?:####(?!#)\s*|^A:(?P<a>))(?P<text>[ $-]*[\d,./]*\d[ .]*$|.*(?=\s*\Z))"
+_PHRASE = (
+    r"(?<!this )(?<!that )(?<!your )"
+    r"(?:\banswer(?: to [^\n.:]{1,40}?)?|\b(?:correct|best|right) (?:option|choice))[*_ ]*"
+    r"(?:(?:is|would be|should be|must be|will be)\b[*_ ]*:?|[:=：]|(?<=final answer)\**$)"
+    r"(?![*_ ]*(?:correct|right|wrong|incorrect|not|consistent|reasonable|as follows)\b)[*_]*\s*"
+    # The rest of the line; but all of a displayed formula, or of a list of options.
+    r"(?=(?P<text>\\\[[\s\S]*?\\\]|\$\$[\s\S]*?\$\$|(?:^\W*[A-J][).:].*\n*){2,}|.*))"
+)
+# What may stand between two answers that are given together, as in `x = [1] or maybe x = [2]`.
+_JOINT = re.compile(
+    r"(?:[^\w=]|\b[a-z](?:_\d)? ?=|\b(?:and|or|maybe|perhaps|possibly|also|else|text|q?quad"
+    r"|it|is|could|might|be|the|final|alternatively)\b)*",
+    re.I,
+)
+_ALTERNATIVE = re.compile(r"(?:\\[)\]]|[\s$,(])*or (?:maybe )?\$?(-?[\d.]*\d|[A-J])[$).]*$", re.M)
+_WRAPPER = re.compile(r"\\(?:text(?:bf|it|rm|normal)?|math(?:bf|rm|it)|mbox)\s*\{([^{}]*)\}")
+
+
+class Span(NamedTuple):
+    start: int
+    end: int
+    text: str
+
+
+class Stated(NamedTuple):
+    answers: list[str]
+    boxed: bool = False  # a box holds the answer alone; other marks may hold a sentence
+
+
+def gold_text(answer: Any) -> str:
+    """A gold answer as text; empty unless it is text or a finite number."""
+    if isinstance(answer, str):
+        return answer
+    return str(answer) if isinstance(answer, int | float | Decimal) and abs(answer) < math.inf else ""
+
+
+def without_thinking(text: str) -> str:
+    """What the model says aloud: nothing, if it never stopped thinking."""
+    head, opened, tail = text.rpartition("<think>")
+    if opened and "</think>" not in tail:
+        return ""
+    text = re.sub(r"(?s)<think>.*?</think>", "\n", head + opened + tail)
+    return text.rpartition("</think>")[2].replace("\r\n", "\n")  # a template may open the block
+
+
+def stated_answers(text: str, letters: bool = False) -> Stated | None:
+    """The last marked answer; None if there is no mark. With `letters`, `A:` is an option."""
+    if tags := [Span(*m.span(), m[1]) for m in _TAG.finditer(text)]:
+        content = "\n".join(dict.fromkeys(_last_run(text, tags)))
+        return stated_answers(content, letters) or Stated([content.strip()])
+    boxes = list(_boxes(text))
+    lines = [
+        Span(m.start(), m.start("text") + len(first_sentence(m["text"])), m["text"].strip())
+        for pattern in (_CLOSER, _PHRASE)
+        for m in re.finditer(pattern, text, re.I | re.M)
+        if re.search(r"\w", m["text"]) and not (letters and m.groupdict().get("a") is not None)
+    ]
+    lines.sort()
+    # Remarks often follow a box. Only a later bare number or letter takes it back.
+    if boxes and not (
+        lines
+        and lines[-1].start >= boxes[-1].end
+        and re.fullmatch(r"[*$(]*(-?[\d,./]*\d|[A-J])[*$).]*", lines[-1].text)
+    ):
+        other = _ALTERNATIVE.match(text, boxes[-1].end)
+        return Stated(_last_run(text, boxes) + ([other[1]] if other else []), boxed=True)
+    if not lines:
+        return None
+    # A sentence after an earlier mark is working, not a rival answer.
+    rivals = [line for line in lines[:-1] if " " not in first_sentence(line.text)]
+    return Stated(_last_run(text, [*rivals, lines[-1]]))
+
+
+def first_sentence(text: str) -> str:
+    return re.split(r"(?<!\b[A-Z])(?<!\b[A-Z][a-z])\.\**\s", text, maxsplit=1)[0]
+
+
+def undecorated(text: str) -> str:
+    """Without markdown, math delimiters, LaTeX's text commands and a closing full stop."""
+    text = _WRAPPER.sub(r"\1", _WRAPPER.sub(r"\1", text))
+    text = re.sub(r"\*\*|__|`|\\?\$|(?<!\\)\\[()\[\]]", "", text)
+    return text.strip("*_\"'“” \t\n").rstrip(".").strip("*_\"'“” \t\n")
+
+
+def _boxes(text: str) -> Iterator[Span]:
+    position = 0
+    while match := _BOX.search(text, position):
+        position, content, depth = match.end(), match[1], 1
+        if content is None:
+            for brace in re.compile(r"\\.|[{}]").finditer(text, position):
+                depth += {"{": 1, "}": -1}.get(brace[0], 0)
+                if depth == 0:
+                    content, position = text[position : brace.start()], brace.end()
+                    break
+            else:  # cut off by the token limit
+                content, position = "", len(text)
+        yield Span(match.start(), position, re.sub(r"^\\boxed(\{.*\})$", r"\1", content.strip()))
+
+
+def _last_run(text: str, spans: list[Span]) -> list[str]:
+    """The last span, with those before it that nothing but a joint separates from it."""
+    first = len(spans) - 1
+    while first and spans[first - 1].end <= spans[first].start:
+        if not _JOINT.fullmatch(text, spans[first - 1].end, spans[first].start):
+            break
+        first -= 1
+    return [span.text for span in spans[first:]]

@@ -1,0 +1,115 @@
+"""The reward `math`. Plain numbers compare as fractions, and all else through math-verify."""
+
+import logging
+import re
+from fractions import Fraction
+from functools import lru_cache
+from typing import Any
+
+import sympy
+from math_verify import LatexExtractionConfig, LatexNormalizationConfig, parse, verify
+
+from glassloop.rollout.rewards.extract import without_thinking
+from glassloop.rollout.rewards.notation import Number, final_math, math_gold, read_number
+from glassloop.rollout.rewards.verdicts import verdict
+
+# Its own deadlines are off, which it warns about: they work on the main thread only, and turn a
+# timeout into a wrong answer. The grader's deadline stands in for them.
+logging.getLogger("math_verify").setLevel(logging.ERROR)
+
+# Units are already gone. Its own list would also take the variables out of `2t` and `4ab`.
+_LATEX = LatexExtractionConfig(
+    boxed_match_priority=0,
+    normalization_config=LatexNormalizationConfig(malformed_operators=True, units=False),
+)
+# What may stand left of `=` when the answer is only what stands right of it.
+_NAME_OR_SUM = re.compile(r"\\?[A-Za-z]+(?:_\w)? ?|(?:[^A-Za-z<>]|\\times|\\cdot|\\div|\\frac)*")
+
+
+def math_reward(response: str, answer: Any, row: dict[str, Any] | None = None) -> dict[str, Any]:
+    gold, found = math_gold(answer), final_math(without_thinking(response))
+    if found is None:
+        return verdict(False, None)
+    return verdict(_equal(gold, found), _normal_form(found))
+
+
+def _equal(gold: str, found: str) -> bool:
+    if _squeezed(gold) == _squeezed(found):
+        return True
+    if _is_words(gold) or _is_words(found):  # as products of letters, anagrams would be equal
+        return _squeezed(gold).lower() == _squeezed(found).lower()
+    a, b = _number(gold), _number(found)
+    if a and b:
+        return a.matches(b)
+    expected, given = _parsed(gold), _parsed(found)
+    if expected is None or given is None:
+        return False
+    return verify(
+        expected,
+        given,
+        numeric_precision=100,  # smaller differences count as zero
+        allow_set_relation_comp=True,
+        timeout_seconds=None,
+        raise_on_error=True,
+    )
+
+
+def _normal_form(text: str) -> str:
+    if number := _number(text):
+        return str(number)
+    value = _parsed(text)
+    if value is None:
+        return text.lower()
+    if isinstance(value, sympy.FiniteSet):
+        return "{" + ", ".join(sorted(str(item.doit()) for item in value.args)) + "}"
+    return str(value.doit() if isinstance(value, sympy.Expr | sympy.Tuple) else value)
+
+
+def _number(text: str) -> Number | None:
+    """The answer as a rational number if it is one, as are `2^{-1}` and `x = 1 + 2 = 3`."""
+    left, _, last = text.rpartition("=")
+    if "," in re.sub(r"\d,\d{3}", "", left) or not _NAME_OR_SUM.fullmatch(left.partition("=")[0]):
+        return None
+    if number := read_number(last):
+        return number
+    value = _parsed(last)
+    if isinstance(value, sympy.FiniteSet) and len(value.args) == 1:
+        value = value.args[0]
+    if isinstance(value, sympy.Expr) and (value := value.doit()).is_Rational:
+        return Number(Fraction(value.p, value.q))
+    return None
+
+
+@lru_cache(maxsize=1024)
+def _parsed(text: str) -> Any:
+    """The sympy value, or None for what is not mathematics."""
+    if _is_words(text) or re.search(r"\d \d+$|\d:\d\d\b", text):  # it would add or divide these
+        return None
+    # math-verify rounds floats, so it is given none.
+    text = re.sub(r"(?<![\d,])(\d{1,3}(?:,\d{3})+|\d*)\.(\d+)", _as_fraction, text)
+    values = parse(
+        rf"\boxed{{{text}}}",
+        [_LATEX],
+        fallback_mode="no_fallback",
+        extraction_mode="first_match",
+        parsing_timeout=None,
+        raise_on_error=True,
+    )
+    return values[0] if values else None
+
+
+def _as_fraction(decimal: re.Match[str]) -> str:
+    digits = (decimal[1].replace(",", "") + decimal[2]).lstrip("0") or "0"
+    return rf"\frac{{{digits}}}{{1{'0' * len(decimal[2])}}}"
+
+
+def _is_words(text: str) -> bool:
+    return bool(re.fullmatch(r"\(?[A-Z]\)?|(?!infinity)[A-Za-z]{3,}(?:[ '-][A-Za-z]+)*", text))
+
+
+def _squeezed(text: str) -> str:
+    return re.sub(r"^\(([A-Za-z])\)$", r"\1", re.sub(r"(?<!\d) | (?!\d)", "", text))
+
+
+# The parser and simplifier build themselves on first use, which no response should pay for.
+_equal(r"\frac{x}{2}", r"\sqrt{2} + x")

@@ -1,0 +1,160 @@
+"""How mathematical answers are written: in prose, with units, as numbers. No sympy here."""
+
+import re
+from decimal import Decimal, Inexact, localcontext
+from fractions import Fraction
+from typing import Any, NamedTuple
+
+from glassloop.rollout.rewards.extract import first_sentence, gold_text, stated_answers, undecorated
+
+_DIGITS = r"(?:(?:[1-9]\d{0,2}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|\.\d+)(?:[eE][-+]?\d{1,3}(?!\d))?"
+_SCALES = {"thousand": 10**3, "million": 10**6, "billion": 10**9, "trillion": 10**12}
+_NUMBER = re.compile(
+    rf"(?P<sign>[-+]?) ?(?:(?P<whole>\d+) (?=\d+/))?(?P<top>{_DIGITS})(?: ?/ ?(?P<low>{_DIGITS}))?"
+    rf" ?(?:(?P<scale>{'|'.join(_SCALES)})|(?P<suffix>%|_\d+))?"
+)
+# A formula in math delimiters, or a number with any arithmetic attached to it. By pandoc's rule,
+# a dollar sign before a digit closes nothing, which tells prices from formulas.
+_MENTION = re.compile(
+    r"\$\$[^$]+\$\$|\\\[.+?\\\]|\\\(.+?\\\)|(?<!\\)\$(?:\\\$|[^$\n])+(?<![\s\\])\$(?!\d)"
+    r"|(?<!\\)\$ [^$\n]*\\[^$\n]* \$(?!\d)"
+    r"|-?\d*(?:\\[dt]?frac|\\sqrt)(?:\{(?:[^{}]|\{[^{}]*\})*\})+"
+    rf"|(?<![\w^])(?<!\^\{{)-?(?:\\?[$€£])?-?(?:\d+ (?=\d+/\d))?{_DIGITS}"
+    rf"(?:[/^:]{_DIGITS})*(?:\\?%| percent| (?:{'|'.join(_SCALES)}))?",
+    re.S,
+)
+_MATH_WORD = r"(?:(?:arc)?(?:sin|cos|tan|cot|sec(?= ?[(a-z]\b)|csc)h?|sqrt|log|exp|infinity)\b"
+_WORD = rf"(?<![\\a-zA-Z])(?!{_MATH_WORD})[a-zA-Z]{{3,}}"
+_UNIT = r"(?:[kcm]?m|[km]?g|m?[lL]|ft|in|oz|lb|hr|mi|yd|sq|[ap]\.?m|s|h)\b"
+_REWRITES = [
+    (r"\\(?:left|right)(?![a-z])\.?|\\displaystyle|\\!\s*|[€£¥]", ""),
+    (r"(?<=\d)(?:\{,\}|\\,)(?=\d{3})", ","),
+    (r"(?<!\\)\\[,;: ]|\\q?quad|~|\s+", " "),
+    (r"\^ ?\{? ?\\circ(?: ?\}(?![{}]))?(?: ?[CF]\b)?|°(?: ?[CF]\b)?|\\degree", ""),
+    (r"\\%|(?<=\d) ?percent\b", "%"),
+    (r"(?<=\d)_\{(\d+)\}$", r"_\1"),
+    (r"(?<=\d)(?:st|nd|rd|th|\^\{(?:st|nd|rd|th)\})$", ""),
+    (r"^(?:\\approx|≈|=)|(?<=\S) \([a-z ]{3,}\)$", ""),
+    (r",? +(?:and|or) +", ", "),
+    (r"√(\d+|[a-z])", r"\\sqrt{\1}"),
+    (r"(?<![\\a-z])pi\b|π", r"\\pi "),
+    ("∞", r"\\infty "),
+    ("[×·]", r"\\times "),
+    ("²", "^2"),
+    ("³", "^3"),
+]
+_TEXT_UNIT = re.compile(r"(?<=\S) *\\(?:text|textrm|mbox|mathrm) ?\{([^{}\d]*)\}(?:\^\{?\d\}?)?$")
+_PLAIN_UNIT = re.compile(
+    rf"(.*(?:[\d}}%]|\\pi|{'|'.join(_SCALES)})) *"
+    rf"(?:(?<= )(?!{'|'.join(_SCALES)}){_WORD}|(?<= ){_UNIT}|(?=[a-z]{{2}}){_UNIT})"
+    r"[a-zA-Z ./'-]*(?:\^\{?\d\}?)?"
+)
+
+
+class Number(NamedTuple):
+    value: Fraction
+    suffix: str = ""  # `%`, or a base such as `_8`
+
+    def matches(self, other: "Number") -> bool:
+        """A suffix may be left out, and 25% is also 0.25."""
+        if self.value == other.value:
+            return self.suffix == other.suffix or not (self.suffix and other.suffix)
+        a, b = (n.value / 100 if n.suffix == "%" else n.value for n in (self, other))
+        return a == b
+
+    def __str__(self) -> str:
+        # Through Decimal, since Python refuses to print an int of over 4,300 digits.
+        top, low = Decimal(self.value.numerator), Decimal(self.value.denominator)
+        with localcontext(prec=top.adjusted() + 4 * low.adjusted() + 8, traps=[Inexact]):
+            try:
+                return f"{top / low:f}"
+            except Inexact:
+                return f"{top}/{low}"
+
+
+def read_number(text: str) -> Number | None:
+    """The exact value of a plain number or fraction."""
+    text = re.sub(r"\\[dt]?frac ?\{?(\d+)\}\{(\d+)\}$", r" \1/\2", text)
+    match = _NUMBER.fullmatch(" ".join(text.split()))
+    if not match:
+        return None
+    whole, top, low = (
+        Fraction(Decimal((match[part] or default).replace(",", "")))
+        for part, default in [("whole", "0"), ("top", "0"), ("low", "1")]
+    )
+    if low == 0:
+        return None
+    value = (whole + top / low) * _SCALES.get(match["scale"], 1)
+    return Number(-value if match["sign"] == "-" else value, match["suffix"] or "")
+
+
+def math_gold(answer: Any) -> str:
+    gold = final_math(gold_text(answer), gold=True)
+    if gold is None or len(re.findall(rf"{_WORD} ", gold)) > 5:
+        raise ValueError(
+            "it needs a number, LaTeX, or a solution that ends in `#### n`, `A: n` or a box"
+        )
+    return gold
+
+
+def final_math(text: str, gold: bool = False) -> str | None:
+    """The final answer as bare LaTeX. Answers given together make a list, as in `1, 2`."""
+    text = re.sub("[−–]", "-", text)
+    stated = stated_answers(text)
+    if stated is None:
+        bare = gold or not (_is_prose(text) or "\n" in text.strip())
+        answers = [text] if bare else _mentioned(text)
+    elif stated.boxed:
+        answers = stated.answers
+    else:
+        answers = [answer for line in stated.answers for answer in _from_sentence(line)]
+    return ", ".join(dict.fromkeys(filter(None, map(_bare, answers)))) or None
+
+
+def _is_prose(text: str) -> bool:
+    text = re.sub(r"\\(?:text\w*|mbox|begin|end)\{[^{}]*\}", "", text)
+    return bool(re.search(rf"{_WORD}|\b(?:is|it|so|of|to|or)\b", text, re.I))
+
+
+def _from_sentence(text: str) -> list[str]:
+    if "\n" in text.strip() and not text.startswith(("$$", "\\[")):
+        lines = text.split("\n")
+        return _mentioned(text) if _is_prose(text) or "=" in text else lines
+    text = first_sentence(text)
+    text = re.split(r" (?:because|since|which|as|not|i\.e)\b| \((?!or\b)(?=[^)]*[a-z]{3})", text)[0]
+    if not _is_prose(text):
+        return [text.rstrip(",")]
+    # `18 dollars for 9 eggs` leads with its answer, and `She sells 9 for $18` ends with it.
+    leads = "=" not in text and bool(re.match(r"[\W_]*\d", text))
+    return _mentioned(text, first=leads) or [text]
+
+
+def _mentioned(text: str, first: bool = False) -> list[str]:
+    """The last (or first) number or formula in prose, with any that are offered along with it."""
+    text = re.sub(r"\*\*|<<[^<>]*>>", "", text)
+    runs: list[list[str]] = []
+    end = 0
+    for match in _MENTION.finditer(text):
+        if not re.search(r"\d|\\[a-z]", match[0]):
+            continue
+        gap, end = text[end : match.start()], match.end()
+        hedge = re.fullmatch(r"(?: [a-z]+)?[ ,(]*(?:or|and)(?: [a-z]+){0,3} (?:[a-z] ?= ?)?", gap)
+        listed = re.fullmatch(r"[ ,;-]+", gap) and not re.match(r" (?!or|and)[a-z]", text[end:])
+        if not runs or not (listed or (hedge and re.search(r"\bor\b|^,? and $|= ?$", gap))):
+            runs.append([])
+        runs[-1].append(match[0])
+    return runs[0 if first else -1] if runs else []
+
+
+def _bare(text: str) -> str:
+    """An answer without its decoration and its unit."""
+    text = re.sub(r"\\?\$", "", text).strip().rstrip(".")
+    unit = _TEXT_UNIT.search(text)
+    if unit and not re.search(rf"\b(?:or|percent|[ie]|{'|'.join(_SCALES)})\b|%", unit[1]):
+        head = text[: unit.start()]
+        text = head if re.search(r"\d|\\pi", head) and not head.endswith(("^", ",", "=")) else text
+    text = undecorated(re.sub(r"(?<=\w)\*\*(?=\d)", "^", text))
+    for pattern, replacement in _REWRITES:
+        text = re.sub(pattern, replacement, text).strip()
+    plain = _PLAIN_UNIT.fullmatch(text)
+    return plain[1] if plain and not _is_prose(re.sub("|".join(_SCALES), "", plain[1])) else text

@@ -1,0 +1,101 @@
+"""Score each row of a file with a reward, and print one JSON line per row, in order."""
+
+import argparse
+import json
+import math
+import os
+import sys
+from pathlib import Path
+from typing import Any
+
+from glassloop.configs.schema import RewardConfig
+from glassloop.errors import UserError, did_you_mean
+from glassloop.rollout.data.readers import read_rows
+from glassloop.rollout.rewards.gold import READERS
+from glassloop.rollout.rewards.grader import Grader
+from glassloop.terminal import printable
+from glassloop.trajectory import Grade, Problem
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    defaults = RewardConfig()
+    add = parser.add_argument
+    add("file", type=Path, help="JSON Lines, JSON, Parquet or CSV")
+    add("--reward", required=True, metavar="NAME", help="math, choice, exact or path.py:callable")
+    add("--response-key", default="response", help="the responses' column; a.b for a nested one")
+    add("--answer-key", default="answer", help="the gold answers' column")
+    add("--timeout", type=float, default=defaults.timeout_s, help="seconds for one response")
+    add("--threshold", type=float, default=defaults.correct_threshold, help="least correct score")
+
+
+def run(args: argparse.Namespace) -> None:
+    if not (0 < args.timeout < math.inf and math.isfinite(args.threshold) and args.reward):
+        raise UserError("Give --reward a name, --timeout a number above 0, --threshold a number.")
+    rows = read_rows(args.file)
+    responses = _column(rows, args.response_key, "--response-key")
+    # A reward of the user's own may need no gold answer.
+    needed = args.reward in READERS or args.answer_key != "answer"
+    answers = _column(rows, args.answer_key, "--answer-key", needed)
+    config = RewardConfig(
+        name=args.reward, timeout_s=args.timeout, correct_threshold=args.threshold
+    )
+    grades = []
+    with Grader(config) as grader:
+        futures = [
+            grader.submit(Problem(str(i), args.file.stem, None, "", answer, row), str(response))
+            if isinstance(response, str | int | float)
+            else None
+            for i, (row, response, answer) in enumerate(zip(rows, responses, answers, strict=True))
+        ]
+        try:
+            for future in futures:
+                grades.append(future.result() if future else Grade(error="no response text"))
+                print(json.dumps(_record(grades[-1])), flush=True)
+        except BrokenPipeError:  # as after `| head`; Python would complain again when it exits
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            return
+    print(printable(_summary(grades)), file=sys.stderr)
+
+
+def _column(rows: list[dict[str, Any]], key: str, flag: str, needed: bool = True) -> list[Any]:
+    values = [_field(row, key) for row in rows]
+    if needed and all(value is None for value in values):
+        columns = list(dict.fromkeys(name for row in rows for name in row))
+        raise UserError(
+            f"No row has a value for {key!r}.{did_you_mean(key, columns)} "
+            f"Set {flag} to one of the file's columns: {', '.join(columns)}."
+        )
+    return values
+
+
+def _field(row: Any, key: str) -> Any:
+    if not isinstance(row, dict):
+        return None
+    outer, _, inner = key.partition(".")
+    return row[key] if key in row else _field(row.get(outer), inner)
+
+
+def _record(grade: Grade) -> dict[str, Any]:
+    record: dict[str, Any] = {"reward": grade.score, "correct": grade.correct, "pred": grade.pred}
+    if grade.feedback is not None:
+        record["feedback"] = grade.feedback
+    if grade.error:
+        record |= {"error": grade.error, "timed_out": grade.timed_out}
+    return record | {name: value for name, value in grade.extras.items() if name not in record}
+
+
+def _summary(grades: list[Grade]) -> str:
+    scores = [grade.score for grade in grades if grade.score is not None]
+    failures = [(i, grade) for i, grade in enumerate(grades, 1) if grade.error]
+    timeouts = sum(grade.timed_out for grade in grades)
+    correct = sum(bool(grade.correct) for grade in grades)
+    text = (
+        f"{len(grades)} rows: {correct} correct, {len(scores) - correct} wrong, "
+        f"{len(grades) - len(scores) - len(failures)} not judged, "
+        f"{len(failures) - timeouts} errors, {timeouts} timeouts"
+    )
+    if scores:
+        text += f"; mean reward {sum(scores) / len(scores):.4g}"
+    if failures:
+        text += f"\nfirst failure, in row {failures[0][0]}: {failures[0][1].error}"
+    return text
