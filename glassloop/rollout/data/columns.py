@@ -1,7 +1,9 @@
 """Which column holds what. In each list of names, the earlier one wins."""
 
+import ast
 import json
 import math
+import re
 from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any
@@ -53,11 +55,14 @@ def is_blank(value: Any) -> bool:
     return value is None or value is _ABSENT or (isinstance(value, float) and math.isnan(value))
 
 
-def from_json(value: Any) -> Any:
-    """What a cell encodes as a JSON array or object; any other value as it is."""
+def from_cell(value: Any) -> Any:
+    """The list or object that a text spells in JSON, or as pandas does; else the value itself."""
     if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
         with suppress(ValueError, RecursionError):
             return json.loads(value)
+        if re.match(r"\[?\{'\w+': ", value):
+            with suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
+                return ast.literal_eval(value)
     return value
 
 
@@ -70,4 +75,4 @@ def _find(fields: Any, name: str) -> Any:
         if str(key).lower() == name.lower():
             return value
     head, dot, rest = name.partition(".")
-    return _find(from_json(_find(fields, head)), rest) if dot else _ABSENT
+    return _find(from_cell(_find(fields, head)), rest) if dot else _ABSENT

@@ -1,26 +1,31 @@
 """Rows in any trainer's layout, as Problems."""
 
-from collections.abc import Iterable, Iterator
+import re
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from glassloop.configs.schema import DataConfig
 from glassloop.errors import UserError, did_you_mean
 from glassloop.rollout.data import columns
-from glassloop.rollout.data.columns import Column, from_json, in_metadata, is_blank
+from glassloop.rollout.data.columns import Column, from_cell, in_metadata, is_blank
 from glassloop.rollout.data.readers import Row
 from glassloop.rollout.data.sources import load_source
 from glassloop.rollout.data.tasks import TASKS
 from glassloop.trajectory import Message, Problem
+
+# Many chat templates silently leave out a message whose role they do not know.
+ROLES = ("system", "developer", "user", "assistant", "tool", "tool_call", "tool_response")
+STARTS_AS_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|content)["']\s*:""")
+SURROGATE = re.compile(r"[\ud800-\udfff]")
 
 
 def load_problems(names: list[str], config: DataConfig, held_out: bool) -> list[Problem]:
     """The problems of every named source, in order. `held_out` picks a task's or hub's split."""
     sources = [(name, *load_source(name, held_out)) for name in names]
     # One source with the category is enough: the others are told apart by their names.
-    if config.category_key and (
-        rows := [row for name, _, rows in sources if name not in TASKS for row in rows]
-    ):
-        _require("category_key", in_metadata([config.category_key]), ", ".join(names), rows)
+    if config.category_key and not set(names) <= set(TASKS):
+        all_rows = [row for _, _, rows in sources for row in rows]
+        _require("category_key", in_metadata([config.category_key]), ", ".join(names), all_rows)
     return [
         problem
         for name, stem, rows in sources
@@ -76,16 +81,15 @@ def _headers(rows: list[Row]) -> list[str]:
     return list(dict.fromkeys(key for row in rows for key in row))
 
 
-def _require(setting: str, names: Iterable[str], source: str, rows: list[Row]) -> Column:
+def _require(setting: str, names: Sequence[str], source: str, rows: list[Row]) -> Column:
     """The column of one of these names, which some row must fill."""
     headers = _headers(rows)
     column = Column(names, rows, headers)
     if not column.names:
-        wanted = next(iter(names))
-        near = did_you_mean(wanted, [header for header in headers if header != wanted])
+        near = did_you_mean(names[0], [header for header in headers if header != names[0]])
         raise UserError(
-            f"{source}: no row has a value for {wanted!r}.{near} Set data.{setting} to one of "
-            f"the columns, or to column.field for a nested one: {', '.join(headers)}."
+            f"{source}: no row has a value for {' or '.join(names)}.{near} Set data.{setting} "
+            f"to one of the columns (column.field for a nested one): {', '.join(headers)}."
         )
     return column
 
@@ -94,9 +98,11 @@ def _prompt(value: Any) -> str | list[Message]:
     """Text, or messages that end where the model speaks. Its errors complete "the prompt ..."."""
     if value is None:
         raise UserError("is missing or blank")
-    decoded = from_json(value)
+    decoded = from_cell(value)
     turns = decoded if isinstance(decoded, list) else [decoded]
     if not any(isinstance(turn, dict) and "role" in turn for turn in turns):
+        if isinstance(value, str) and STARTS_AS_MESSAGES.match(value):
+            raise UserError("starts as a list of messages but is not valid JSON")
         if isinstance(value, str | int | float):
             return str(value)
         raise UserError("is neither text nor a list of {role, content} messages")
@@ -110,8 +116,9 @@ def _prompt(value: Any) -> str | list[Message]:
 
 
 def _message(turn: Any, number: int) -> Message:
-    if not isinstance(turn, dict) or not isinstance(turn.get("role"), str):
-        raise UserError(f"has no role in message {number}")
+    role = str(turn.get("role")).strip().lower() if isinstance(turn, dict) else None
+    if role not in ROLES:
+        raise UserError(f"needs one of these roles in message {number}: {', '.join(ROLES)}")
     # Parquet gives each message the fields of all the others, and templates test for presence.
     message = {key: value for key, value in turn.items() if value is not None}
     content = message.get("content", "" if "tool_calls" in message else None)
@@ -121,7 +128,7 @@ def _message(turn: Any, number: int) -> Message:
         content = "".join(part["text"] for part in content)
     if not isinstance(content, str):
         raise UserError(f"has content other than text in message {number}")
-    return message | {"role": message["role"].lower(), "content": content}
+    return message | {"role": role, "content": content}
 
 
 def _text(value: Any) -> str | None:
@@ -131,7 +138,7 @@ def _text(value: Any) -> str | None:
 def _encodable(value: Any) -> Any:
     """The value with U+FFFD for each lone surrogate, which tokenizers and Parquet refuse."""
     if isinstance(value, str) and not value.isascii():
-        return value.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+        return SURROGATE.sub("\ufffd", value)
     if isinstance(value, list):
         return [_encodable(item) for item in value]
     if isinstance(value, dict):

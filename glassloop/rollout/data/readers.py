@@ -19,18 +19,17 @@ Row = dict[str, Any]
 JSON_SUFFIXES = (".jsonl", ".json", ".ndjson")
 TABLE_SUFFIXES = (".csv", ".tsv")
 FORMATS = "JSON Lines, JSON, Parquet, CSV or TSV"
-# Left to guess among all code pages, the library confuses Windows-1252 with its neighbours.
-ENCODINGS = ["utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]
+WIDE_ENCODINGS = ["utf_16", "utf_16_le", "utf_16_be", "utf_32"]
 PACKED = (b"PK\x03\x04", b"\x1f\x8b", b"\x28\xb5\x2f\xfd", b"\xd0\xcf\x11\xe0")  # zip, gz, zst, xls
 WRAPPERS = ("data", "rows", "records", "examples", "items")
+MAX_DEPTH = 100  # a far deeper row could not be pickled for a reward's process
 BETWEEN_VALUES = re.compile(r"[\s,\ufeff]*")  # files joined by `cat` keep their byte-order marks
 
 
 def read_rows(path: Path) -> list[Row]:
     """Every row of a file, at least one. The content decides the format before the name does."""
     try:
-        with path.open("rb") as file:
-            data = file.read()
+        data = path.read_bytes()
     except FileNotFoundError:
         raise missing_file(path) from None
     except OSError as error:
@@ -47,7 +46,7 @@ def read_rows(path: Path) -> list[Row]:
         rows = _parquet_rows(path, data)
     else:
         text = _decode(path, data)
-        del data
+        del data  # a large file should not be held twice while it is parsed
         is_json = re.match(r'\s*[\[{]\s*["{\]]', text) or suffix in JSON_SUFFIXES
         rows = list(_json_rows(path, text) if is_json else table_rows(path, text))
     if not rows:
@@ -69,9 +68,12 @@ def _decode(path: Path, data: bytes) -> str:
             return data.decode("utf-8-sig")
         except UnicodeDecodeError as error:
             bad_at = len(data) - len(error.object) + error.start
+    # Left to itself, the library confuses Windows-1252 with other code pages, and takes short
+    # sums full of symbols for noise.
+    encodings = WIDE_ENCODINGS if b"\0" in data else ["cp1252"]
+    match = from_bytes(data, cp_isolation=encodings, threshold=0.5).best()
     # A file that starts as real UTF-8 is damaged; another encoding would garble all of it.
-    match = from_bytes(data, cp_isolation=ENCODINGS).best() if data[:bad_at].isascii() else None
-    if match is None:
+    if match is None or not data[:bad_at].isascii():
         line = data.count(b"\n", 0, bad_at) + 1
         raise UserError(
             f"{path}, line {line}: the text is damaged, or is not UTF-8, UTF-16 or Windows-1252. "
@@ -117,6 +119,8 @@ def _json_values(path: Path, text: str) -> Iterator[tuple[int, Any]]:
     while (gap := BETWEEN_VALUES.match(text, end)) and (start := gap.end()) < len(text):
         try:
             value, end = decoder.raw_decode(text, start)
+            if text.count("[", start, end) + text.count("{", start, end) > MAX_DEPTH:
+                _check_depth(value)
         except json.JSONDecodeError as error:
             # An unfinished row is noticed on a later line, so both places are given.
             raise UserError(
@@ -126,9 +130,17 @@ def _json_values(path: Path, text: str) -> Iterator[tuple[int, Any]]:
             ) from None
         except RecursionError:
             raise UserError(
-                f"{_place(path, text, start)}: the JSON is nested too deeply. Flatten it."
+                f"{_place(path, text, start)}: JSON over {MAX_DEPTH} levels deep. Flatten the row."
             ) from None
         yield start, value
+
+
+def _check_depth(value: Any, depth: int = 1) -> None:
+    if isinstance(value, dict | list):
+        if depth > MAX_DEPTH:
+            raise RecursionError
+        for item in value.values() if isinstance(value, dict) else value:
+            _check_depth(item, depth + 1)
 
 
 def _integer(digits: str) -> int | str:

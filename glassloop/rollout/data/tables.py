@@ -10,24 +10,25 @@ from statistics import mode
 from glassloop.errors import UserError
 from glassloop.rollout.data.columns import ANSWER, PROMPT
 
-HEADER_WITHIN = 20  # records
+HEADER_WITHIN = 50  # lines
 FAMILIAR = {*PROMPT, *ANSWER, "response"}
 
 
 def table_rows(path: Path, text: str) -> Iterator[dict[str, str]]:
     """The records below the header, without the blank ones."""
     csv.field_size_limit(2**31 - 1)  # the default, 128 KiB, is less than a long prompt
-    lines = io.StringIO(text.replace("\r\n", "\n").replace("\r", "\n"))
+    lines = io.StringIO(text.replace("\n\ufeff", "\n"), newline=None)  # CRLF becomes LF
     delimiter, above, padded = _layout(lines, ",\t;|" if path.suffix != ".tsv" else "\t,;|")
     lines.seek(0)
     reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=padded, strict=True)
     header: list[str] = []
+    header_cells: list[str] = []  # as written: files joined by `cat` repeat them
     line = 1
     try:
         for index, cells in enumerate(reader):
             if index == above:
-                header = _header(cells, f"{path}, line {line}")
-            elif header and "".join(cells).strip():
+                header, header_cells = _header(cells, f"{path}, line {line}"), cells
+            elif header and cells != header_cells and "".join(cells).strip():
                 if len(cells) < len(header) or "".join(cells[len(header) :]).strip():
                     raise UserError(
                         f"{path}, line {line}: the row has {len(cells)} cell(s) and the header "
@@ -49,23 +50,23 @@ def _layout(lines: io.StringIO, delimiters: str) -> tuple[str, int, bool]:
     csv.Sniffer counts characters line by line, which prose and titles mislead. So the header is
     sought directly: it has a familiar name, the table's usual width and several cells.
     """
+    head = list(islice(lines, HEADER_WITHIN))
     candidates = []
     for delimiter in delimiters:
-        lines.seek(0)
-        records = list(islice(csv.reader(lines, delimiter=delimiter), HEADER_WITHIN))
-        usual_width = mode([len(cells) for cells in reversed(records) if cells] or [0])
-        for index, cells in enumerate(records):
+        reader = csv.reader(head, delimiter=delimiter, skipinitialspace=True)
+        records = [(cells, head[reader.line_num - 1]) for cells in reader]
+        usual_width = mode([len(cells) for cells, _ in records if cells] or [0])
+        for index, (cells, line) in enumerate(records):
             if names := [cell.strip().lower() for cell in cells if cell.strip()]:
                 familiar = not FAMILIAR.isdisjoint(names)
                 rank = (familiar, len(cells) == usual_width, len(names) > 1, -index, len(names))
-                padded = any(cell.startswith(" ") for cell in cells[1:])
-                candidates.append((rank, (delimiter, index, padded)))
+                candidates.append((rank, (delimiter, index, f"{delimiter} " in line)))
     return max(candidates, key=lambda pair: pair[0])[1] if candidates else (",", -1, False)
 
 
 def _header(cells: list[str], place: str) -> list[str]:
     while not cells[-1].strip():
-        cells.pop()
+        cells = cells[:-1]
     names = [cell.strip() or f"column_{number}" for number, cell in enumerate(cells, 1)]
     if len(set(names)) < len(names):
         repeated = mode(names)

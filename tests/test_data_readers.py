@@ -1,0 +1,184 @@
+import csv
+import io
+import json
+import re
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from glassloop.errors import UserError
+from glassloop.rollout.data.readers import read_rows
+
+ROWS = [
+    {"question": "Janet’s café sells 3 pies, at €2; how much?", "answer": "007"},
+    {"question": 'Say "hello".\nThen stop.', "answer": "12345678901234567890123"},
+    {"question": "What is left?", "answer": ""},
+]
+
+
+def as_table(rows, delimiter=","):
+    out = io.StringIO()
+    writer = csv.DictWriter(out, list(rows[0]), delimiter=delimiter, lineterminator="\n")
+    writer.writeheader()
+    writer.writerows(rows)
+    return out.getvalue()
+
+
+def as_lines(rows):
+    return "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows)
+
+
+@pytest.fixture(scope="module")
+def read(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("readers")
+
+    def read(name, content):
+        (folder / name).write_bytes(content.encode() if isinstance(content, str) else content)
+        return read_rows(folder / name)
+
+    return read
+
+
+@pytest.mark.parametrize("newline", ["\n", "\r\n"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "cp1252"])
+@pytest.mark.parametrize(("name", "write"), [("a.jsonl", as_lines), ("a.csv", as_table)])
+def test_encodings_and_line_ends(read, name, write, encoding, newline):
+    assert read(name, write(ROWS).replace("\n", newline).encode(encoding)) == ROWS
+
+
+def test_ascii_in_utf16_without_a_mark_is_not_taken_for_utf8(read):
+    assert read("a.csv", as_table(ROWS[1:]).encode("utf-16-le")) == ROWS[1:]
+
+
+def test_windows_1252_full_of_symbols(read):
+    rows = [{"prompt": f"{n}×8", "answer": str(8 * n)} for n in range(30)]
+    assert read("a.csv", as_table(rows).encode("cp1252")) == rows
+
+
+@pytest.mark.parametrize("file", ["gsm8k_test.jsonl", "math500.jsonl"])
+@pytest.mark.parametrize("encoding", ["utf-16", "cp1252"])
+def test_real_data_in_other_encodings(read, shared_data, file, encoding):
+    text = as_lines(read_rows(shared_data / file)) + as_lines(ROWS)
+    data = text.encode(encoding, "replace")
+    expected = [json.loads(line) for line in data.decode(encoding).split("\n")[:-1]]
+    assert read("a.jsonl", data) == expected
+
+
+SAVED = {
+    "array.jsonl": json.dumps(ROWS, indent=2),
+    "lines.json": as_lines(ROWS),
+    "lines.txt": as_lines(ROWS),
+    "blank_lines.jsonl": "\n" + as_lines(ROWS).replace("\n", "\n \n"),
+    "indented.jsonl": "\n".join(json.dumps(row, indent=2) for row in ROWS),
+    "joined.jsonl": as_lines(ROWS[:1]) + "\ufeff" + as_lines(ROWS[1:]),
+    "wrapped.json": json.dumps({"data": ROWS}),
+    "semicolons.csv": as_table(ROWS, ";"),
+    "tabs.csv": as_table(ROWS, "\t"),
+    "commas.tsv": as_table(ROWS),
+    "excel_hint.csv": "sep=;\n" + as_table(ROWS, ";"),
+    "title.csv": "Exported on Monday, by Ann\n\n" + as_table(ROWS),
+    "padded_title.csv": "Week 3;\n;\n" + as_table(ROWS, ";") + ";\n",
+    "joined.csv": as_table(ROWS[:1]) + "\ufeff" + as_table(ROWS[1:]),
+}
+
+
+@pytest.mark.parametrize("name", SAVED)
+def test_ways_of_saving(read, name):
+    assert read(name, SAVED[name]) == ROWS
+
+
+@pytest.mark.parametrize(
+    ("text", "row"),
+    [
+        ('q, a\nOne, "2, 3"\n', {"q": "One", "a": "2, 3"}),
+        ("Week 3\nq;a\nOne, two, three;4\n", {"q": "One, two, three", "a": "4"}),
+        ("prompt\nFirst; then | last\n", {"prompt": "First; then | last"}),
+        (",response,\n0,yes,\n", {"column_1": "0", "response": "yes"}),
+        ("prompt,answer\n" + "x" * 200_000 + ",1\n", {"prompt": "x" * 200_000, "answer": "1"}),
+    ],
+    ids=["spaces", "unfamiliar names", "one column", "unnamed columns", "long cell"],
+)
+def test_table_shapes(read, text, row):
+    assert read("a.csv", text) == [row]
+
+
+def test_json_keeps_long_integers_and_line_separators(read):
+    text = f'{{"a": {10**30 + 1}, "b": {"7" * 5000}, "c": "x\u2028y\x85z"}}'
+    assert read("a.jsonl", text) == [{"a": 10**30 + 1, "b": "7" * 5000, "c": "x\u2028y\x85z"}]
+
+
+def test_parquet_is_known_by_its_content_and_keeps_nested_columns(tmp_path):
+    rows = [
+        {"prompt": [{"role": "user", "content": "Hi"}], "info": {"n": n}} for n in (None, 2**62)
+    ]
+    pq.write_table(pa.Table.from_pylist(rows), tmp_path / "rows")
+    assert read_rows(tmp_path / "rows") == rows
+
+
+BROKEN = {
+    "empty.jsonl": ("", "has no rows"),
+    "empty.json": ("[]", "has no rows"),
+    "blank.csv": ("\n \n", "has no rows"),
+    "header.csv": ("prompt,answer\n", "has no rows"),
+    "cut.jsonl": ('{"a": 1}\n\n{"a": 2\n{"a": 3}\n', "line 3: the JSON that starts here"),
+    "cut.json": ('[\n{"a": 1},\n{"a": 2}', "broken at line 3"),
+    "scalar.jsonl": ('{"a": 1}\n"text"\n', "line 2: the value is not an object"),
+    "strings.json": ('[{"a": 1}, "text"]', "item 2 of the array"),
+    "deep.jsonl": ('{"a":' * 101 + "1" + "}" * 101, "line 1: JSON over 100 levels"),
+    "deeper.jsonl": ("[" * 100_000, "over 100 levels"),
+    "wide.csv": ('prompt,answer\n"a\nb",1\nOne, two,3\n', "line 4: the row has 3 cell"),
+    "narrow.csv": ("prompt,answer\na,1\nTotal\n", "line 3: the row has 1 cell"),
+    "quote.csv": ('prompt,answer\na,1\n"b,2\nc,3\n', "line 3: a quoted cell is not closed"),
+    "twice.csv": ("prompt,answer,answer\na,1,2\n", "line 1: the header has 'answer' more"),
+    "mixed.jsonl": ('{"a": "é"}\n'.encode() + b'{"a": "\xe9"}\n', "line 2: the text is damaged"),
+    "gbk.csv": ("prompt\n小明有三个苹果\n".encode("gbk"), "line 2: .* is not UTF-8"),
+    "cut.parquet": (b"PAR1\x15\x04", "not a whole Parquet file"),
+    "book.xlsx": (b"PK\x03\x04\x14\x00", "archive or a workbook"),
+    "pointer.parquet": ("version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
+}
+
+
+@pytest.mark.parametrize("name", BROKEN)
+def test_a_broken_file_is_named_with_its_line_and_cause(read, name):
+    content, cause = BROKEN[name]
+    with pytest.raises(UserError, match=f"{re.escape(name)}.*{cause}"):
+        read(name, content)
+
+
+def test_a_missing_file_and_a_folder(tmp_path):
+    (tmp_path / "train.jsonl").touch()
+    with pytest.raises(UserError, match=r"does not exist\. Did you mean train\.jsonl"):
+        read_rows(tmp_path / "trian.jsonl")
+    with pytest.raises(UserError, match="Is a directory"):
+        read_rows(tmp_path)
+
+
+VALUES = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | st.text(),
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.text(), inner, max_size=3),
+    max_leaves=5,
+)
+CELLS = st.text(st.sampled_from(',;\t|"\n 0') | st.characters(categories=["L", "P", "S", "Z"]))
+
+
+@given(
+    rows=st.lists(st.fixed_dictionaries({"response": st.text(), "answer": VALUES}), min_size=1),
+    write=st.sampled_from([as_lines, json.dumps]),
+    encoding=st.sampled_from(["utf-8", "utf-8-sig", "utf-16"]),
+)
+def test_json_round_trip(read, rows, write, encoding):
+    assert read("a.jsonl", write(rows).encode(encoding)) == rows
+
+
+@given(
+    rows=st.lists(
+        st.fixed_dictionaries({"response": CELLS.filter(str.strip), "answer": CELLS}), min_size=1
+    ),
+    delimiter=st.sampled_from(",;\t|"),
+    title=st.sampled_from(["", "Results, part one; week 3\n\n"]),
+)
+def test_table_round_trip(read, rows, delimiter, title):
+    assert read("a.csv", title + as_table(rows, delimiter)) == rows
