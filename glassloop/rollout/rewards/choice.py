@@ -9,9 +9,11 @@ from glassloop.rollout.rewards.verdicts import verdict
 # A letter with words after it is a capital, and neither the article `A` nor the pronoun `I`.
 _LETTER = (
     r"(?:(?i:option|choice|letter) )?[(\[]?"
-    r"([A-Ja-j](?= *$|[)\]:,/]|\.(?!\w)| (?:or|and|is|because|since)\b| [-–(])|[B-HJ](?= )|A(?= \W))"
+    r"([A-Ja-j](?= *$|[)\]:,/!]|\.(?!\w)| (?:or|and|is|because|since)\b| [-–(])"
+    r"|[B-HJ](?= )|A(?= \W))"
 )
 _LEADING = re.compile(rf"[\s>#:*-]*{_LETTER}", re.M)
+# A second letter, offered along with the first.
 _FURTHER = re.compile(
     r"(?:[^\n.]*?\bor(?: maybe| perhaps| possibly)? |[\s)\].,;/&]*(?:and )?)"
     r"(?i:option )?\(?\b([A-J]|[b-hj])(?=\)|[.,;/]|\s*$| or | and |\s[A-J]\b)",
@@ -21,6 +23,7 @@ _LABEL = re.compile(r"(?<!\S)\(?([A-J])[).:]\s+(?=\S)")
 _IN_PROSE = re.compile(
     r"(?:(?i:option|choice|choose|select|pick|go with|it is|it's) \(?|(?<!\S)\()([A-J])\b(?![-'])"
     r"|\b([A-J])\)? is (?:the )?(?:correct|right|best|answer)"
+    r"|\b(?i:therefore|so|thus|hence|think),? ([A-J])$"
 )
 
 

@@ -1,6 +1,5 @@
 """Finds where a text states its final answer. Several answers side by side are all returned."""
 
-import math
 import re
 from collections.abc import Iterator
 from decimal import Decimal
@@ -9,10 +8,11 @@ from typing import Any, NamedTuple
 _BOX = re.compile(r"\\(?:boxed|fbox|framebox)(?:\s*\{|\s+([^\s$]+))")
 _TAG = re.compile(r"<answer>((?:(?!<answer>).)*?)(?:</answer>|\Z)", re.I | re.S)
 # Away from the last line, `####` is a heading and `A:` a label, unless a bare number follows.
-_CLOSER = r"(?:####(?!#)\s*|^A:(?P<a>))(?P<text>[ $-]*[\d,./]*\d[ .]*$|.*(?=\s*\Z))"
+_CLOSER = r"(?:####(?!#)\s*|^(?-i:A):)(?P<text>[ *$-]*[\d,./]*\d[ *.]*$|.*(?=\s*\Z))"
+# "The answer is ..." and its kin. The text is a lookahead, so a line may hold several.
 _PHRASE = (
-    r"(?<!this )(?<!that )(?<!your )"
-    r"(?:\banswer(?: to [^\n.:]{1,40}?)?|\b(?:correct|best|right) (?:option|choice))[*_ ]*"
+    r"(?<!this )(?<!that )(?<!your )(?<!find the )(?<!get the )"
+    r'(?:\banswer(?: to [^\n.:]{1,40}?)?|\b(?:correct|best|right) (?:option|choice))[*_" ]*'
     r"(?:(?:is|would be|should be|must be|will be)\b[*_ ]*:?|[:=：]|(?<=final answer)\**$)"
     r"(?![*_ ]*(?:correct|right|wrong|incorrect|not|consistent|reasonable|as follows)\b)[*_]*\s*"
     # The rest of the line; but all of a displayed formula, or of a list of options.
@@ -24,6 +24,7 @@ _JOINT = re.compile(
     r"|it|is|could|might|be|the|final|alternatively)\b)*",
     re.I,
 )
+# The `or 19` that follows a box.
 _ALTERNATIVE = re.compile(r"(?:\\[)\]]|[\s$,(])*or (?:maybe )?\$?(-?[\d.]*\d|[A-J])[$).]*$", re.M)
 _WRAPPER = re.compile(r"\\(?:text(?:bf|it|rm|normal)?|math(?:bf|rm|it)|mbox)\s*\{([^{}]*)\}")
 
@@ -43,7 +44,8 @@ def gold_text(answer: Any) -> str:
     """A gold answer as text; empty unless it is text or a finite number."""
     if isinstance(answer, str):
         return answer
-    return str(answer) if isinstance(answer, int | float | Decimal) and abs(answer) < math.inf else ""
+    finite = isinstance(answer, int | float | Decimal) and Decimal(answer).is_finite()
+    return str(answer) if finite else ""
 
 
 def without_thinking(text: str) -> str:
@@ -57,7 +59,9 @@ def without_thinking(text: str) -> str:
 
 def stated_answers(text: str, letters: bool = False) -> Stated | None:
     """The last marked answer; None if there is no mark. With `letters`, `A:` is an option."""
-    if tags := [Span(*m.span(), m[1]) for m in _TAG.finditer(text)]:
+    # A stop text may have cut the closing tag off, so an open tag counts if none is closed.
+    closed = re.match(r"(?is).*</answer>", text)
+    if tags := [Span(*m.span(), m[1]) for m in _TAG.finditer(closed[0] if closed else text)]:
         content = "\n".join(dict.fromkeys(_last_run(text, tags)))
         return stated_answers(content, letters) or Stated([content.strip()])
     boxes = list(_boxes(text))
@@ -65,7 +69,7 @@ def stated_answers(text: str, letters: bool = False) -> Stated | None:
         Span(m.start(), m.start("text") + len(first_sentence(m["text"])), m["text"].strip())
         for pattern in (_CLOSER, _PHRASE)
         for m in re.finditer(pattern, text, re.I | re.M)
-        if re.search(r"\w", m["text"]) and not (letters and m.groupdict().get("a") is not None)
+        if re.search(r"\w", m["text"]) and not (m[0][:2] == "A:" if letters else _heads_working(m))
     ]
     lines.sort()
     # Remarks often follow a box. Only a later bare number or letter takes it back.
@@ -94,6 +98,13 @@ def undecorated(text: str) -> str:
     return text.strip("*_\"'“” \t\n").rstrip(".").strip("*_\"'“” \t\n")
 
 
+def _heads_working(mark: re.Match[str]) -> bool:
+    """Whether this is `Answer:` as the title of a solution, with sentences on the lines below."""
+    sentence = "\n" in mark[0] and len(re.findall(r"(?<!\S)[A-Za-z]{2,} ", mark["text"])) > 1
+    final = mark.string[: mark.start()].lower().endswith("final ")
+    return sentence and not final and bool(mark.string[mark.end("text") :].strip())
+
+
 def _boxes(text: str) -> Iterator[Span]:
     position = 0
     while match := _BOX.search(text, position):
@@ -102,11 +113,13 @@ def _boxes(text: str) -> Iterator[Span]:
             for brace in re.compile(r"\\.|[{}]").finditer(text, position):
                 depth += {"{": 1, "}": -1}.get(brace[0], 0)
                 if depth == 0:
-                    content, position = text[position : brace.start()], brace.end()
+                    content, position = text[position : brace.start()].strip(), brace.end()
                     break
-            else:  # cut off by the token limit
-                content, position = "", len(text)
-        yield Span(match.start(), position, re.sub(r"^\\boxed(\{.*\})$", r"\1", content.strip()))
+            else:  # cut off by the token limit, so the final answer is missing
+                yield Span(match.start(), len(text), "")
+                return
+        if content:  # an empty box is an echo of the instructions
+            yield Span(match.start(), position, re.sub(r"^\\boxed\{(.*)\}$", r"\1", content))
 
 
 def _last_run(text: str, spans: list[Span]) -> list[str]:

@@ -27,7 +27,8 @@ _NAME_OR_SUM = re.compile(r"\\?[A-Za-z]+(?:_\w)? ?|(?:[^A-Za-z<>]|\\times|\\cdot
 
 
 def math_reward(response: str, answer: Any, row: dict[str, Any] | None = None) -> dict[str, Any]:
-    gold, found = math_gold(answer), final_math(without_thinking(response))
+    gold, response = math_gold(answer), without_thinking(response)
+    found = final_math(response, bare=_is_words(gold) and len(response.split()) == 1)
     if found is None:
         return verdict(False, None)
     return verdict(_equal(gold, found), _normal_form(found))
@@ -40,7 +41,8 @@ def _equal(gold: str, found: str) -> bool:
         return _squeezed(gold).lower() == _squeezed(found).lower()
     a, b = _number(gold), _number(found)
     if a and b:
-        return a.matches(b)
+        names = set(re.findall(r"^([a-z]) ?=", f"{gold}\n{found}", re.M))
+        return a.matches(b) and len(names) < 2  # the line x = 5 is not the line y = 5
     expected, given = _parsed(gold), _parsed(found)
     if expected is None or given is None:
         return False
@@ -83,8 +85,10 @@ def _number(text: str) -> Number | None:
 @lru_cache(maxsize=1024)
 def _parsed(text: str) -> Any:
     """The sympy value, or None for what is not mathematics."""
-    if _is_words(text) or re.search(r"\d \d+$|\d:\d\d\b", text):  # it would add or divide these
+    # The parser would multiply the letters of words, join `1 8` and divide `4:30`.
+    if _is_words(text) or re.search(r" [a-z]{5}|\d \d+$|\d:\d\d\b", text):
         return None
+    text = re.sub(r"(?<![\w^])(\d+) ?\((?=[-\d.\\])", r"\1\\cdot(", text)  # it reads 2(3) as 2 + 3
     # math-verify rounds floats, so it is given none.
     text = re.sub(r"(?<![\d,])(\d{1,3}(?:,\d{3})+|\d*)\.(\d+)", _as_fraction, text)
     values = parse(

@@ -1,12 +1,13 @@
 """How mathematical answers are written: in prose, with units, as numbers. No sympy here."""
 
 import re
-from decimal import Decimal, Inexact, localcontext
+from decimal import Context, Decimal, Inexact
 from fractions import Fraction
 from typing import Any, NamedTuple
 
 from glassloop.rollout.rewards.extract import first_sentence, gold_text, stated_answers, undecorated
 
+# Commas count as thousands separators only in groups of three.
 _DIGITS = r"(?:(?:[1-9]\d{0,2}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|\.\d+)(?:[eE][-+]?\d{1,3}(?!\d))?"
 _SCALES = {"thousand": 10**3, "million": 10**6, "billion": 10**9, "trillion": 10**12}
 _NUMBER = re.compile(
@@ -19,22 +20,26 @@ _MENTION = re.compile(
     r"\$\$[^$]+\$\$|\\\[.+?\\\]|\\\(.+?\\\)|(?<!\\)\$(?:\\\$|[^$\n])+(?<![\s\\])\$(?!\d)"
     r"|(?<!\\)\$ [^$\n]*\\[^$\n]* \$(?!\d)"
     r"|-?\d*(?:\\[dt]?frac|\\sqrt)(?:\{(?:[^{}]|\{[^{}]*\})*\})+"
-    rf"|(?<![\w^])(?<!\^\{{)-?(?:\\?[$€£])?-?(?:\d+ (?=\d+/\d))?{_DIGITS}"
-    rf"(?:[/^:]{_DIGITS})*(?:\\?%| percent| (?:{'|'.join(_SCALES)}))?",
+    rf"|(?<![\w^])(?<!\^\{{)-?(?:\\?[$€£]|√)?-?(?:\d+ (?=\d+/\d))?{_DIGITS}"
+    rf"(?:[/^:√]{_DIGITS}| ?(?:π|\\?pi\b)|[ *]?\\?sqrt[({{]\d+[)}}])*"
+    rf"(?:\\?%| percent| (?:{'|'.join(_SCALES)}))?",
     re.S,
 )
 _MATH_WORD = r"(?:(?:arc)?(?:sin|cos|tan|cot|sec(?= ?[(a-z]\b)|csc)h?|sqrt|log|exp|infinity)\b"
 _WORD = rf"(?<![\\a-zA-Z])(?!{_MATH_WORD})[a-zA-Z]{{3,}}"
 _UNIT = r"(?:[kcm]?m|[km]?g|m?[lL]|ft|in|oz|lb|hr|mi|yd|sq|[ap]\.?m|s|h)\b"
+# Applied in order, to gold and response alike.
 _REWRITES = [
     (r"\\(?:left|right)(?![a-z])\.?|\\displaystyle|\\!\s*|[€£¥]", ""),
     (r"(?<=\d)(?:\{,\}|\\,)(?=\d{3})", ","),
     (r"(?<!\\)\\[,;: ]|\\q?quad|~|\s+", " "),
-    (r"\^ ?\{? ?\\circ(?: ?\}(?![{}]))?(?: ?[CF]\b)?|°(?: ?[CF]\b)?|\\degree", ""),
+    (r"(?:\^ ?\\circ|\^\{ ?\\circ ?\}|°|\\degree)(?: ?[CF]\b)?", ""),
+    (r"\\[dt]?frac ?(\d) ?(\d)", r"\\frac{\1}{\2}"),
     (r"\\%|(?<=\d) ?percent\b", "%"),
     (r"(?<=\d)_\{(\d+)\}$", r"_\1"),
     (r"(?<=\d)(?:st|nd|rd|th|\^\{(?:st|nd|rd|th)\})$", ""),
-    (r"^(?:\\approx|≈|=)|(?<=\S) \([a-z ]{3,}\)$", ""),
+    (r"^(?:\\approx|≈|=|(?:an?|the) (?=[a-z]{3}))|(?<=\S) \([a-z ]{3,}\)$", ""),
+    (rf"^{_WORD}[A-Za-z ]*= ?", ""),
     (r",? +(?:and|or) +", ", "),
     (r"√(\d+|[a-z])", r"\\sqrt{\1}"),
     (r"(?<![\\a-z])pi\b|π", r"\\pi "),
@@ -43,10 +48,14 @@ _REWRITES = [
     ("²", "^2"),
     ("³", "^3"),
 ]
+_ASIDE = re.compile(
+    r" (?:because|since|which|as|not|i\.e)\b| \((?!or\b)(?=[^)]*[a-z]{3})|(?<=\d) \([\d.%]+\)"
+)
 _TEXT_UNIT = re.compile(r"(?<=\S) *\\(?:text|textrm|mbox|mathrm) ?\{([^{}\d]*)\}(?:\^\{?\d\}?)?$")
 _PLAIN_UNIT = re.compile(
     rf"(.*(?:[\d}}%]|\\pi|{'|'.join(_SCALES)})) *"
-    rf"(?:(?<= )(?!{'|'.join(_SCALES)}){_WORD}|(?<= ){_UNIT}|(?=[a-z]{{2}}){_UNIT})"
+    rf"(?:(?<= )(?!{'|'.join(_SCALES)}){_WORD}|(?<= ){_UNIT}|(?=[a-z]{{2}}){_UNIT}"
+    r"|/(?:hr|day|[a-z]{4}))"
     r"[a-zA-Z ./'-]*(?:\^\{?\d\}?)?"
 )
 
@@ -65,16 +74,14 @@ class Number(NamedTuple):
     def __str__(self) -> str:
         # Through Decimal, since Python refuses to print an int of over 4,300 digits.
         top, low = Decimal(self.value.numerator), Decimal(self.value.denominator)
-        with localcontext(prec=top.adjusted() + 4 * low.adjusted() + 8, traps=[Inexact]):
-            try:
-                return f"{top / low:f}"
-            except Inexact:
-                return f"{top}/{low}"
+        context = Context(prec=top.adjusted() + 4 * low.adjusted() + 8)
+        quotient = context.divide(top, low)
+        return f"{top}/{low}" if context.flags[Inexact] else f"{quotient:f}"
 
 
 def read_number(text: str) -> Number | None:
     """The exact value of a plain number or fraction."""
-    text = re.sub(r"\\[dt]?frac ?\{?(\d+)\}\{(\d+)\}$", r" \1/\2", text)
+    text = re.sub(r"\\[dt]?frac\{(\d+)\}\{(\d+)\}(?=%?$)", r" \1/\2", text)
     match = _NUMBER.fullmatch(" ".join(text.split()))
     if not match:
         return None
@@ -89,7 +96,7 @@ def read_number(text: str) -> Number | None:
 
 
 def math_gold(answer: Any) -> str:
-    gold = final_math(gold_text(answer), gold=True)
+    gold = final_math(gold_text(answer), bare=True)
     if gold is None or len(re.findall(rf"{_WORD} ", gold)) > 5:
         raise ValueError(
             "it needs a number, LaTeX, or a solution that ends in `#### n`, `A: n` or a box"
@@ -97,12 +104,15 @@ def math_gold(answer: Any) -> str:
     return gold
 
 
-def final_math(text: str, gold: bool = False) -> str | None:
-    """The final answer as bare LaTeX. Answers given together make a list, as in `1, 2`."""
+def final_math(text: str, bare: bool = False) -> str | None:
+    """The final answer as bare LaTeX. Answers given together make a list, as in `1, 2`.
+
+    With `bare`, a text that marks no answer is itself the answer, even if it looks like prose.
+    """
     text = re.sub("[−–]", "-", text)
     stated = stated_answers(text)
     if stated is None:
-        bare = gold or not (_is_prose(text) or "\n" in text.strip())
+        bare = bare or not (_is_prose(text) or "\n" in text.strip())
         answers = [text] if bare else _mentioned(text)
     elif stated.boxed:
         answers = stated.answers
@@ -121,9 +131,9 @@ def _from_sentence(text: str) -> list[str]:
         lines = text.split("\n")
         return _mentioned(text) if _is_prose(text) or "=" in text else lines
     text = first_sentence(text)
-    text = re.split(r" (?:because|since|which|as|not|i\.e)\b| \((?!or\b)(?=[^)]*[a-z]{3})", text)[0]
+    text = _ASIDE.split(text)[0]
     if not _is_prose(text):
-        return [text.rstrip(",")]
+        return [text.rstrip(",!")]
     # `18 dollars for 9 eggs` leads with its answer, and `She sells 9 for $18` ends with it.
     leads = "=" not in text and bool(re.match(r"[\W_]*\d", text))
     return _mentioned(text, first=leads) or [text]
@@ -135,7 +145,7 @@ def _mentioned(text: str, first: bool = False) -> list[str]:
     runs: list[list[str]] = []
     end = 0
     for match in _MENTION.finditer(text):
-        if not re.search(r"\d|\\[a-z]", match[0]):
+        if not re.search(r"\d|\\[a-z]|[-+]", match[0]) or text.endswith(" not ", 0, match.start()):
             continue
         gap, end = text[end : match.start()], match.end()
         hedge = re.fullmatch(r"(?: [a-z]+)?[ ,(]*(?:or|and)(?: [a-z]+){0,3} (?:[a-z] ?= ?)?", gap)
@@ -148,7 +158,7 @@ def _mentioned(text: str, first: bool = False) -> list[str]:
 
 def _bare(text: str) -> str:
     """An answer without its decoration and its unit."""
-    text = re.sub(r"\\?\$", "", text).strip().rstrip(".")
+    text = re.sub(r"\\?\$|(?<!\\)\\[()\[\]]", "", text).strip().rstrip(".")
     unit = _TEXT_UNIT.search(text)
     if unit and not re.search(rf"\b(?:or|percent|[ie]|{'|'.join(_SCALES)})\b|%", unit[1]):
         head = text[: unit.start()]
