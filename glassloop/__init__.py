@@ -1,1 +1,16 @@
-"""A small, fast GRPO trainer for language models."""
+"""A small, fast GRPO trainer for language models.
+
+The names in `__all__`, here and in `glassloop.metrics`, are the public Python interface.
+"""
+
+from glassloop._lazy import lazy_exports
+
+_EXPORTS = {
+    "Config": ".configs.schema",
+    "UserError": ".errors",
+    "evaluate": ".trainer.launch",
+    "load_config": ".configs.loader",
+    "train": ".trainer.launch",
+}
+__all__ = list(_EXPORTS)
+__getattr__ = lazy_exports(__name__, _EXPORTS)

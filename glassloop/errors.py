@@ -8,7 +8,7 @@ class UserError(Exception):
     """A mistake in a config, a file or a command. Its message names the cause and the fix."""
 
 
-def did_you_mean(word: str, choices: Iterable[str]) -> str:
+def did_you_mean(word: str, choices: Iterable[str], cutoff: float = 0.6) -> str:
     """A sentence that suggests the nearest choice, with a leading space; empty if none is near."""
-    nearest = get_close_matches(word, list(choices), n=1)
+    nearest = get_close_matches(word, list(choices), n=1, cutoff=cutoff)
     return f" Did you mean {nearest[0]}?" if nearest else ""

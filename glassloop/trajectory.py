@@ -20,6 +20,13 @@ class Problem:
     row: dict[str, Any]
     system: str | None = None  # set only when `prompt` holds no system message of its own
 
+    @property
+    def messages(self) -> list[Message]:
+        system = [{"role": "system", "content": self.system}] if self.system else []
+        if isinstance(self.prompt, str):
+            return [*system, {"role": "user", "content": self.prompt}]
+        return system + self.prompt
+
 
 @dataclass(frozen=True)
 class Grade:
@@ -45,6 +52,7 @@ class Trajectory:
     loss_mask: np.ndarray  # the tokens that the model wrote, the closing EOS included
     finish_reason: str
     policy_version: int  # the number of steps behind the weights that sampled it
+    num_turns: int = 1  # the model's
     seconds: float = 0.0  # from submission to the last token
     grade: Grade = field(default_factory=Grade)
     reward: float | None = None  # the score after penalties
@@ -61,7 +69,8 @@ class Trajectory:
 class Group:
     """All the samples of one problem in one step."""
 
-    group_id: int  # unique in the run
+    group_id: str  # unique in the run
     problem: Problem
-    prompt_ids: list[int]
+    prompt_ids: np.ndarray
     trajectories: list[Trajectory]
+    discarded: bool = False  # replaced by a refill: saved, but not trained on

@@ -1,4 +1,5 @@
 import os
+from functools import cache
 from pathlib import Path
 
 import pytest
@@ -6,6 +7,8 @@ from hypothesis import settings
 
 # Two threads are several times slower than one when another process is busy.
 os.environ["OMP_NUM_THREADS"] = "1"
+# The tests compare against float32 and float64 on the CPU, wherever they run.
+os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=50)
 settings.load_profile("seeded")
@@ -17,3 +20,18 @@ def shared_data():
     if not folder.is_dir():
         pytest.skip("the real data is not beside this checkout, in ../shared/data")
     return folder
+
+
+@pytest.fixture(scope="session")
+def models(tmp_path_factory):
+    """`models(kind)` is the folder of a tiny model. See `tiny.KINDS`."""
+    from tiny import make_model
+
+    return cache(lambda kind="llama": make_model(tmp_path_factory.mktemp(kind), kind))
+
+
+@pytest.fixture(scope="session")
+def cluster():
+    from glassloop.trainer.cluster import join_cluster
+
+    return join_cluster()

@@ -134,6 +134,15 @@ class ObjectiveConfig(Section):
     mask_truncated: bool = False
     """Leave responses that hit the length limit out of the loss and its denominator."""
 
+    @property
+    def ratio_bounds(self) -> tuple[float, float]:
+        return 1 - self.clip_low, 1 + (self.clip_low if self.clip_high is None else self.clip_high)
+
+    @property
+    def importance_bounds(self) -> tuple[float, float]:
+        low = 1 / self.importance_max if self.importance_min is None else self.importance_min
+        return low, self.importance_max
+
 
 class TrainConfig(Section):
     steps: int = Field(100, ge=1)
@@ -177,6 +186,8 @@ class TrainConfig(Section):
     """Steps between checkpoints; the last step gets one too. 0: only the final model is saved."""
     eval_every: int = Field(0, ge=0)
     """Steps between validations. 0: only before the first step and after the last."""
+    profile_steps: Annotated[list[Annotated[int, Field(ge=1)]], BeforeValidator(_listed)] = []
+    """Steps for which each rank writes a torch profiler trace to `profiles/`."""
 
 
 class EvalConfig(Section):
@@ -190,6 +201,23 @@ class EvalConfig(Section):
     """Unset: `rollout.max_new_tokens`."""
     max_prompts: int | None = Field(None, ge=1)
     """Use only the first so many rows of each source."""
+
+
+class MetricsConfig(Section):
+    aliases: bool = True
+    """Log a value under each of its names, so that verl's and slime's dashboards work."""
+    max_categories: int = Field(20, ge=1)
+    """The most frequent categories get splits of their own. The rest go under `other`."""
+    repetition_window: int = Field(10000, ge=1)
+    """A response repeats itself if its last so many characters compress more than tenfold."""
+    update_kl_samples: int | None = Field(None, ge=0)
+    """Samples scored again after a step, for `update_kl`. Unset: 1 in 64, at least 1. 0: none."""
+    table_every: int = Field(10, ge=0)
+    """Steps between wandb tables of all trajectories, from the first step on. 0: no tables."""
+    print_every: int = Field(0, ge=0)
+    """Steps between printouts of all trajectories on the console. 0: none."""
+    tensorboard: bool = False
+    """Also write to `tensorboard/` in the run's folder. Needs the `tensorboard` extra."""
 
 
 class RunConfig(Section):
@@ -220,6 +248,7 @@ class Config(Section):
     objective: ObjectiveConfig = ObjectiveConfig()
     train: TrainConfig = TrainConfig()
     eval: EvalConfig = EvalConfig()
+    metrics: MetricsConfig = MetricsConfig()
     run: RunConfig = RunConfig()
 
     @model_validator(mode="after")

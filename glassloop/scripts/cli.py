@@ -1,6 +1,8 @@
 """The `glassloop` command."""
 
 import argparse
+import io
+import os
 import sys
 from collections.abc import Sequence
 from importlib import import_module
@@ -15,6 +17,7 @@ COMMANDS = {
     "eval": "run validation alone",
     "grade": "score a file of responses with a reward",
     "export": "turn a checkpoint into a transformers model",
+    "show": "print a step's trajectories",
 }
 
 
@@ -33,11 +36,16 @@ def main(argv: Sequence[str] | None = None) -> int:
     command = import_module(f"glassloop.scripts.{chosen.command}")
     parser = argparse.ArgumentParser(f"glassloop {chosen.command}", description=command.__doc__)
     command.add_arguments(parser)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # models write more than some locales can show
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         command.run(parser.parse_intermixed_args(chosen.arguments))
     except UserError as error:
         print(f"glassloop: error: {printable(str(error))}", file=sys.stderr)
         return 2
+    except BrokenPipeError:  # as in `glassloop show RUN | head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+        return 141
     except KeyboardInterrupt:
         print("glassloop: interrupted", file=sys.stderr)
         return 130

@@ -1,0 +1,42 @@
+"""From grades to rewards, and from a group's rewards to advantages."""
+
+from collections.abc import Sequence
+from statistics import fmean, stdev
+
+from glassloop.configs.schema import Config
+from glassloop.trajectory import Group, Trajectory
+
+
+def group_advantages(rewards: Sequence[float | None], normalize: bool) -> list[float]:
+    """A = (R - mean) / (sd + 1e-6) over the samples that have a reward; 0 for the others."""
+    known = [reward for reward in rewards if reward is not None]
+    if len(set(known)) < 2:  # exactly 0, not rounding noise: these skip the backward pass
+        return [0.0] * len(rewards)
+    mean, scale = fmean(known), stdev(known) + 1e-6 if normalize else 1.0
+    return [0.0 if reward is None else (reward - mean) / scale for reward in rewards]
+
+
+def overlong_penalty(length: int, limit: int, buffer: int) -> float:
+    """DAPO's soft limit: 0 up to `limit - buffer` tokens, then rising linearly to 1 at `limit`."""
+    return max(0, length - (limit - buffer)) / buffer if buffer else 0.0
+
+
+def has_signal(group: Group) -> bool:
+    """Whether the scores differ. A length penalty alone does not make a group worth keeping."""
+    return len({trajectory.grade.score for trajectory in group.trajectories} - {None}) > 1
+
+
+def assign_advantages(group: Group, config: Config) -> None:
+    rewards = [_reward(trajectory, config) for trajectory in group.trajectories]
+    advantages = group_advantages(rewards, config.objective.normalize_advantages)
+    for trajectory, reward, advantage in zip(group.trajectories, rewards, advantages, strict=True):
+        trajectory.reward, trajectory.advantage = reward, advantage
+
+
+def _reward(trajectory: Trajectory, config: Config) -> float | None:
+    grade, reward = trajectory.grade, config.reward
+    score = grade.score if grade.error is None else reward.failure_reward
+    if score is None:
+        return None
+    length, limit = len(trajectory.response_ids), config.rollout.max_new_tokens
+    return score - reward.overlong_penalty * overlong_penalty(length, limit, reward.overlong_buffer)

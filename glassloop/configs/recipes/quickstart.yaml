@@ -1,0 +1,16 @@
+# GRPO on a built-in task with three kinds of question. A few minutes on 2 CPU cores.
+model:
+  name: HuggingFaceTB/SmolLM2-135M-Instruct
+data:
+  train: basics
+  eval: basics  # held-out rows
+reward:
+  name: basics
+rollout:
+  prompts_per_step: 6
+  samples_per_prompt: 4
+  max_new_tokens: 12
+  temperature: 0.7
+train:
+  steps: 16
+  lr: 1e-5

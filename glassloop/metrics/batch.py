@@ -1,0 +1,159 @@
+"""A step's samples as float64 columns, and the quantities that several metrics share.
+
+Ranks and micro-batches merge by concatenation, and nothing is divided before that, so no metric
+depends on how the samples were split.
+"""
+
+import zlib
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from glassloop.configs.schema import ObjectiveConfig
+from glassloop.trajectory import Group
+
+MAX_LOG_RATIO = 20.0
+
+
+class Unmeasured(Exception):
+    """A metric asked for something that the batch lacks, and so is left out."""
+
+
+class Values(dict[str, Any]):
+    """Values by name, read as attributes. None means that it was not measured."""
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        if self.get(name) is None:
+            raise Unmeasured(name)
+        return self[name]
+
+
+@dataclass
+class Batch:
+    counts: np.ndarray  # each sample's number of model-written tokens
+    token: Values  # a column over those tokens, sample after sample
+    sample: Values  # a column over the samples, NaN where one has no value
+    groups: Sequence[Hashable]
+    categories: Sequence[str | None]
+    objective: ObjectiveConfig
+    extras: dict[str, np.ndarray] = field(default_factory=dict)  # the rewards' further numbers
+    step: Values = field(default_factory=Values)  # what the trainer measured or was set to
+    seconds: Values = field(default_factory=Values)  # by phase
+
+    @property
+    def size(self) -> int:
+        return len(self.counts)
+
+    @cached_property
+    def owner(self) -> np.ndarray:
+        """Each token's sample."""
+        return np.repeat(np.arange(self.size), self.counts)
+
+    def sums(self, tokens: np.ndarray) -> np.ndarray:
+        """Each sample's sum; NaN for one with no tokens."""
+        return np.where(self.counts > 0, np.bincount(self.owner, tokens, self.size), np.nan)
+
+    def means(self, tokens: np.ndarray) -> np.ndarray:
+        return self.sums(tokens) / self.counts
+
+    @cached_property
+    def gap(self) -> np.ndarray:
+        """d = old - roll"""
+        return self.token.old_logprobs - self.token.rollout_logprobs
+
+    @cached_property
+    def token_weight(self) -> np.ndarray:
+        """e^d"""
+        return bounded_exp(self.gap)
+
+    @cached_property
+    def weight(self) -> np.ndarray:
+        """Each token's importance weight, before truncation or masking."""
+        if self.objective.importance == "sequence":
+            return bounded_exp(self.sums(self.gap))[self.owner]
+        return self.token_weight
+
+    @cached_property
+    def ratio(self) -> np.ndarray:
+        """r, as the policy loss has it."""
+        log_ratio = self.token.logprobs - self.token.old_logprobs
+        if self.objective.ratio == "sequence":
+            log_ratio = self.means(log_ratio)[self.owner]
+        return bounded_exp(log_ratio)
+
+    @cached_property
+    def advantage(self) -> np.ndarray:
+        """A, on every token."""
+        return self.sample.advantage[self.owner]
+
+    @cached_property
+    def _group_index(self) -> np.ndarray:
+        numbers: dict[Hashable, int] = {}
+        return np.array([numbers.setdefault(group, len(numbers)) for group in self.groups], int)
+
+    def group_range(self, values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Each group's least and greatest value, held by one of its samples; NaN for the others."""
+        _, first = np.unique(self._group_index, return_index=True)
+        low, high = np.full((2, self.size), np.nan)
+        np.fmin.at(low, first[self._group_index], values)
+        np.fmax.at(high, first[self._group_index], values)
+        return low, high
+
+
+def bounded_exp(log_ratio: np.ndarray) -> np.ndarray:
+    return np.exp(np.clip(log_ratio, -MAX_LOG_RATIO, MAX_LOG_RATIO))
+
+
+def repeats_itself(text: str, window: int) -> bool:
+    if len(text) <= window:
+        return False
+    tail = text[-window:].encode(errors="replace")
+    return len(tail) > 10 * len(zlib.compress(tail, 9))
+
+
+def column(values: Sequence[float | None]) -> np.ndarray:
+    return np.array(values, np.float64)  # None becomes NaN
+
+
+def extra_columns(extras: Sequence[Mapping[str, float]]) -> dict[str, np.ndarray]:
+    names = sorted({name for given in extras for name in given})
+    return {name: column([given.get(name) for given in extras]) for name in names}
+
+
+def batch_of(groups: Sequence[Group], objective: ObjectiveConfig, repetition_window: int) -> Batch:
+    owners = [group for group in groups for _ in group.trajectories]
+    samples = [trajectory for group in groups for trajectory in group.trajectories]
+    tokens = [{"rollout_logprobs": t.rollout_logprobs} | t.tokens for t in samples]
+    mask = np.concatenate([t.loss_mask for t in samples])
+    per_sample: dict[str, Sequence[float | None]] = {
+        "score": [t.grade.score for t in samples],
+        "correct": [t.grade.correct for t in samples],
+        "failed": [t.grade.error is not None and not t.grade.timed_out for t in samples],
+        "timed_out": [t.grade.timed_out for t in samples],
+        "unjudged": [t.grade.score is None and t.grade.error is None for t in samples],
+        "reward": [t.reward for t in samples],
+        "advantage": [t.advantage for t in samples],
+        "truncated": [t.truncated for t in samples],
+        "repeats": [repeats_itself(t.response, repetition_window) for t in samples],
+        "prompt_length": [len(group.prompt_ids) for group in owners],
+        "response_length": [len(t.response_ids) for t in samples],
+        "turns": [t.num_turns for t in samples],
+        "seconds": [t.seconds for t in samples],
+    }
+    return Batch(
+        counts=np.array([np.count_nonzero(t.loss_mask) for t in samples]),
+        token=Values(
+            (name, np.concatenate([t[name] for t in tokens], dtype=np.float64)[mask])
+            for name in tokens[0]
+        ),
+        sample=Values((name, column(values)) for name, values in per_sample.items()),
+        groups=[group.group_id for group in owners],
+        categories=[group.problem.category for group in owners],
+        objective=objective,
+        extras=extra_columns([t.grade.extras for t in samples]),
+    )

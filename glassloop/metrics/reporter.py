@@ -1,0 +1,183 @@
+"""Turns each step into metrics, files and console lines, off the loop's thread."""
+
+import logging
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from glassloop.configs.schema import Config
+from glassloop.console import Console
+from glassloop.metrics import display, sinks, trajectories
+from glassloop.metrics.batch import Values, batch_of, column
+from glassloop.metrics.families import METRICS
+from glassloop.metrics.metric import evaluate
+from glassloop.metrics.splits import Categories
+from glassloop.metrics.validation import validation_metrics
+from glassloop.metrics.wandb_sink import WandbSink, wandb_mode
+from glassloop.trajectory import Group
+
+log = logging.getLogger(__name__)
+
+BACKLOG = 4  # reports that may wait before the loop does, which bounds their memory
+
+
+class Reporter:
+    """Does nothing outside `writing`, which only the first rank enters."""
+
+    def __init__(
+        self,
+        config: Config,
+        folder: Path,
+        decoder: trajectories.Decoder,
+        categories: Categories,
+        console: Console,
+    ) -> None:
+        self._config, self._folder, self._decoder = config, folder, decoder
+        self._categories, self._console = categories, console
+        self._thread: ThreadPoolExecutor | None = None
+        self._pending: list[Future[None]] = []
+        self._warned: set[str] = set()
+        self._wandb: WandbSink | None = None
+        self._tensorboard: sinks.TensorBoardSink | None = None
+        self._step_ends: list[float] = []
+
+    @contextmanager
+    def writing(self, steps_done: int) -> Iterator[None]:
+        first_step = steps_done + 1 if steps_done else 0
+        sinks.drop_rows_from(self._folder / "metrics.jsonl", first_step)
+        if self._categories.warning:
+            log.warning(self._categories.warning)
+        mode = wandb_mode(self._config.run)
+        if mode != "off":
+            with self._guard("wandb"):
+                self._wandb = WandbSink(self._config, self._folder, mode)
+                mode += f", at {self._wandb.url}" if self._wandb.url else ""
+        log.info(f"wandb is {mode}.")
+        if self._config.metrics.tensorboard:
+            with self._guard("TensorBoard"):
+                self._tensorboard = sinks.TensorBoardSink(self._folder / "tensorboard", first_step)
+        failed = True
+        try:
+            with ThreadPoolExecutor(1, "reporter") as self._thread:
+                yield
+                self.flush()
+            failed = False
+        finally:
+            self._thread = None
+            with self._guard("TensorBoard"):
+                if self._tensorboard:
+                    self._tensorboard.close()
+            with self._guard("wandb"):
+                if self._wandb:
+                    self._wandb.close(failed)
+
+    def step(
+        self, step: int, groups: list[Group], facts: dict[str, Any], seconds: Mapping[str, float]
+    ) -> None:
+        """The groups must not change afterwards: they are read on the other thread."""
+        self._submit(self._step, step, groups, facts, seconds, time.perf_counter())
+
+    def validation(self, step: int, groups: list[Group], seconds: Mapping[str, float]) -> None:
+        self._submit(self._validation, step, groups, seconds)
+
+    def timing(self, step: int, seconds: Mapping[str, float]) -> None:
+        self._submit(self._log, step, _timings(seconds))
+
+    def flush(self, keep: int = 0) -> None:
+        while len(self._pending) > keep or (self._pending and self._pending[0].done()):
+            self._pending.pop(0).result()
+
+    def _submit(self, job: Callable[..., Any], *args: Any) -> None:
+        if self._thread:
+            self._pending.append(self._thread.submit(job, *args))
+            self.flush(keep=BACKLOG)
+
+    def _step(
+        self,
+        step: int,
+        groups: list[Group],
+        facts: dict[str, Any],
+        seconds: Mapping[str, float],
+        ended: float,
+    ) -> None:
+        config, settings = self._config, self._config.metrics
+        trained = [group for group in groups if not group.discarded]
+        batch = batch_of(trained, config.objective, settings.repetition_window)
+        batch.seconds = Values(seconds)
+        batch.step = Values(
+            facts,
+            number=step,
+            updates=config.train.updates_per_step,
+            max_new_tokens=config.rollout.max_new_tokens,
+        )
+        if config.rollout.max_refills:
+            scores = column([t.grade.score for group in groups for t in group.trajectories])
+            batch.step.update(discarded_groups=len(groups) - len(trained), sampled_scores=scores)
+        row = self._log(step, evaluate(METRICS, batch, self._categories, settings.aliases))
+
+        # The pace of the last steps, with any validation and saving between them.
+        self._step_ends = [*self._step_ends[-50:], ended]
+        pace = np.diff(self._step_ends).mean() if len(self._step_ends) > 1 else seconds["step"]
+        left = f"{display.format_duration(pace * (config.train.steps - step))} left"
+        log.info(display.format_step(row, config.train.steps, left))
+        self._console.progress(step, config.train.steps, left)
+
+        tabled = bool(settings.table_every) and (step == 1 or step % settings.table_every == 0)
+        rows = self._keep(step, groups, validation=False, tabled=tabled)
+        if settings.print_every and step % settings.print_every == 0:
+            log.info(display.format_groups(rows))
+
+    def _validation(self, step: int, groups: list[Group], seconds: Mapping[str, float]) -> None:
+        row = self._log(step, validation_metrics(groups, self._categories) | _timings(seconds))
+        log.info(display.format_validation(row))
+        self._keep(step, groups, validation=True, tabled=bool(self._config.metrics.table_every))
+
+    def _log(self, step: int, metrics: Mapping[str, float]) -> dict[str, float]:
+        row = {"step": step, "format_version": sinks.FORMAT_VERSION, **metrics}
+        with self._guard("metrics.jsonl"):
+            sinks.append_row(self._folder / "metrics.jsonl", row)
+        for name, sink in (("wandb", self._wandb), ("TensorBoard", self._tensorboard)):
+            with self._guard(name):
+                if sink:
+                    sink.log(row)
+        return row
+
+    def _keep(
+        self, step: int, groups: Sequence[Group], validation: bool, tabled: bool
+    ) -> list[dict[str, Any]]:
+        rows = trajectories.trajectory_rows(step, groups, self._decoder)
+        path = trajectories.step_path(self._folder, step, validation)
+        with self._guard("the trajectory files"):
+            trajectories.write_step(path, rows)
+        with self._guard("wandb"):
+            if self._wandb and tabled:
+                self._wandb.log_table(path.parent.name, list(trajectories.READABLE), rows)
+        if failure := next((row for row in rows if row["error"]), None):
+            self._warn_once(
+                "reward",
+                f"The reward failed on row {failure['instance_id']} of {failure['source']}: "
+                f"{failure['error']:.500}\nFurther failures are counted, and saved in {path.parent}.",
+            )
+        return rows
+
+    @contextmanager
+    def _guard(self, sink: str) -> Iterator[None]:
+        """A sink that fails must not end days of training. It is tried again at the next row."""
+        try:
+            yield
+        except Exception as error:
+            self._warn_once(sink, f"Cannot write to {sink}: {error}. Training goes on.")
+
+    def _warn_once(self, topic: str, message: str) -> None:
+        if topic not in self._warned:
+            self._warned.add(topic)
+            log.warning(message)
+
+
+def _timings(seconds: Mapping[str, float]) -> dict[str, float]:
+    return {f"timing_s/{phase}": taken for phase, taken in seconds.items()}

@@ -1,0 +1,51 @@
+"""Where rows of metrics go. wandb has a module of its own."""
+
+import json
+from collections.abc import Mapping
+from importlib.util import find_spec
+from pathlib import Path
+
+from glassloop.configs.schema import Config
+from glassloop.errors import UserError
+from glassloop.metrics.wandb_sink import wandb_mode
+
+FORMAT_VERSION = 1
+
+
+def check_sinks(config: Config) -> None:
+    wandb_mode(config.run)
+    if config.metrics.tensorboard and not find_spec("tensorboard"):
+        raise UserError("metrics.tensorboard needs a package. Run: pip install tensorboard")
+
+
+def append_row(path: Path, row: Mapping[str, float]) -> None:
+    with path.open("a", encoding="utf-8") as file:
+        file.write(json.dumps(row, allow_nan=False) + "\n")
+
+
+def drop_rows_from(path: Path, step: int) -> None:
+    """Cut the file where the steps that a resumed run will repeat begin, or at a torn line."""
+    if not path.exists():
+        return
+    with path.open("rb+") as file:
+        end = 0
+        for line in file:
+            if not line.endswith(b"\n") or json.loads(line)["step"] >= step:
+                break
+            end += len(line)
+        file.truncate(end)
+
+
+class TensorBoardSink:
+    def __init__(self, folder: Path, first_step: int) -> None:
+        from torch.utils.tensorboard import SummaryWriter
+
+        self._writer = SummaryWriter(str(folder), purge_step=first_step or None)
+
+    def log(self, row: Mapping[str, float]) -> None:
+        for key, number in row.items():
+            if "/" in key:
+                self._writer.add_scalar(key, number, row["step"])
+
+    def close(self) -> None:
+        self._writer.close()

@@ -1,0 +1,105 @@
+"""The subsets that a metric is split over, and their names in a key."""
+
+from collections import Counter
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass
+from enum import Enum
+from functools import cached_property
+
+import numpy as np
+
+from glassloop.metrics.batch import Batch
+
+THIRDS = ("early", "middle", "late")
+RESERVED = {"correct", "incorrect", "other", *THIRDS}
+
+
+class Split(Enum):
+    NONE = ""
+    CATEGORY = "category"
+    OUTCOME = "correctness, category"
+    POSITION = "correctness, category, position"
+
+
+def escape(name: str, reserved: Collection[str]) -> str:
+    """The name as one part of a key, percent-encoded where needed. No two names give the same."""
+
+    def encoded(text: str) -> str:
+        return "".join(f"%{byte:02X}" for byte in text.encode(errors="surrogatepass"))
+
+    part = "".join(encoded(c) if c in "%/*" or not c.isprintable() else c for c in name)
+    return (encoded(name[0]) + part[1:] if part in reserved else part) or "%"
+
+
+class Categories:
+    """Each category's label. It is fixed from all the data, so it holds from step to step."""
+
+    def __init__(self, categories: Iterable[str | None], limit: int) -> None:
+        counts = Counter(category for category in categories if category is not None)
+        kept = sorted(counts, key=lambda category: (-counts[category], category))[:limit]
+        self._labels = {category: escape(category, RESERVED) for category in kept}
+        self.warning = ""
+        if len(counts) > limit:
+            self.warning = (
+                f"There are {len(counts)} categories. The {limit} most frequent get splits of "
+                "their own and the rest go under `other`; metrics.max_categories sets the number."
+            )
+
+    def label(self, category: str | None) -> str | None:
+        return None if category is None else self._labels.get(category, "other")
+
+
+@dataclass(frozen=True)
+class Scope:
+    """Several subsets of the samples at once, over all tokens or one third of each response."""
+
+    batch: Batch
+    names: list[str]  # "" is the whole batch
+    members: np.ndarray  # [subsets, samples], 1 where the sample belongs
+    tokens: np.ndarray | slice
+
+    @cached_property
+    def _owner(self) -> np.ndarray:
+        return self.batch.owner[self.tokens]
+
+    @cached_property
+    def counts(self) -> np.ndarray:
+        return np.bincount(self._owner, minlength=self.batch.size)
+
+    def sums(self, values: np.ndarray) -> np.ndarray:
+        return np.bincount(self._owner, values[self.tokens], self.batch.size)
+
+    def total(self, values: np.ndarray) -> np.ndarray:
+        """Each subset's sum of a per-sample column."""
+        return np.einsum("sn,n->s", self.members, values)  # not BLAS, whose threads spin
+
+
+def scopes(batch: Batch, categories: Categories) -> dict[Split, list[Scope]]:
+    labels = np.array([categories.label(category) for category in batch.categories], object)
+    whole = {"": np.ones(batch.size, bool)}
+    by_category = whole | {label: labels == label for label in sorted(set(labels) - {None})}
+    correct = batch.sample.get("correct")
+    outcomes = {} if correct is None else {"correct": correct == 1, "incorrect": correct == 0}
+    by_both = {
+        _join(category, outcome): in_category & in_outcome
+        for category, in_category in by_category.items()
+        for outcome, in_outcome in (whole | outcomes).items()
+    }
+
+    def scope(subsets: dict[str, np.ndarray], third: str = "") -> Scope:
+        tokens = np.flatnonzero(thirds == THIRDS.index(third)) if third else slice(None)
+        members = np.array(list(subsets.values()), np.float64)
+        return Scope(batch, [_join(name, third) for name in subsets], members, tokens)
+
+    position = np.arange(len(batch.owner)) - (batch.counts.cumsum() - batch.counts)[batch.owner]
+    thirds = 3 * position // batch.counts[batch.owner]
+    return {
+        Split.NONE: [scope(whole)],
+        Split.CATEGORY: [scope(by_category)],
+        Split.OUTCOME: [scope(by_both)],
+        Split.POSITION: [scope(by_both, third) for third in ("", *THIRDS)],
+    }
+
+
+def _join(*parts: str) -> str:
+    return "/".join(filter(None, parts))

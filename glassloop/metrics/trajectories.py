@@ -1,0 +1,153 @@
+"""The trajectory files: one Parquet file for each step, with a row for each sample."""
+
+import json
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, Protocol
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from glassloop.errors import UserError
+from glassloop.trajectory import Group, Trajectory
+
+FORMAT_VERSION = 1
+
+_TEXT, _FLOATS, _INTS = pa.string(), pa.list_(pa.float32()), pa.list_(pa.int32())
+# What a person reads. The wandb table and the console show these.
+READABLE = {
+    "step": pa.int32(),
+    "group_id": _TEXT,
+    "instance_id": _TEXT,
+    "repetition_id": pa.int32(),
+    "source": _TEXT,
+    "category": _TEXT,
+    "prompt": _TEXT,
+    "response": _TEXT,
+    "answer": _TEXT,
+    "pred": _TEXT,
+    "num_turns": pa.int32(),
+    "finish_reason": _TEXT,
+    "score": pa.float64(),
+    "reward": pa.float64(),
+    "correct": pa.bool_(),
+    "advantage": pa.float64(),
+    "feedback": _TEXT,
+    "error": _TEXT,
+    "discarded": pa.bool_(),
+}
+_DETAIL = {
+    "timed_out": pa.bool_(),
+    "reward_extras": pa.map_(_TEXT, pa.float64()),
+    "messages": pa.list_(pa.struct({"role": _TEXT, "content": _TEXT})),
+    "prompt_ids": _INTS,
+    "response_ids": _INTS,
+    "text_offsets": _INTS,
+    "loss_mask": pa.list_(pa.bool_()),
+    "turn": _INTS,
+    "policy_version": _INTS,
+    "rollout_logprobs": _FLOATS,
+    "old_logprobs": _FLOATS,
+    "entropy": _FLOATS,
+}
+_OPTIONAL = {"ref_logprobs": _FLOATS}
+
+
+class Decoder(Protocol):
+    def decode(self, ids: Sequence[int]) -> str: ...
+
+    def text_offsets(self, ids: list[int]) -> np.ndarray: ...
+
+
+def step_path(folder: Path, step: int, validation: bool) -> Path:
+    return (
+        folder
+        / ("eval_trajectories" if validation else "trajectories")
+        / f"step_{step:06d}.parquet"
+    )
+
+
+def trajectory_rows(step: int, groups: Sequence[Group], decoder: Decoder) -> list[dict[str, Any]]:
+    rows = []
+    for group in groups:
+        problem = group.problem
+        shared = {
+            "step": step,
+            "group_id": group.group_id,
+            "instance_id": problem.instance_id,
+            "source": problem.source,
+            "category": problem.category,
+            "prompt": decoder.decode(group.prompt_ids.tolist()),
+            "prompt_ids": group.prompt_ids,
+            "answer": _text(problem.answer),
+            "discarded": group.discarded,
+        }
+        asked = [{"role": m["role"], "content": _text(m.get("content"))} for m in problem.messages]
+        for trajectory in group.trajectories:
+            messages = [*asked, {"role": "assistant", "content": trajectory.response}]
+            rows.append(shared | _sample(trajectory, decoder) | {"messages": messages})
+    return rows
+
+
+def write_step(path: Path, rows: list[dict[str, Any]]) -> None:
+    present = {name: kind for name, kind in _OPTIONAL.items() if any(name in row for row in rows)}
+    schema = pa.schema(READABLE | _DETAIL | present, {"format_version": str(FORMAT_VERSION)})
+    path.parent.mkdir(exist_ok=True)
+    partial = path.with_name(f".{path.name}.partial")
+    pq.write_table(pa.Table.from_pylist(rows, schema), partial, compression="zstd")
+    partial.replace(path)
+
+
+def read_step(folder: Path, step: int | None, validation: bool) -> list[dict[str, Any]]:
+    """The readable columns of one step, or of the newest."""
+    parent = step_path(folder, 0, validation).parent
+    steps = sorted(
+        int(path.stem[5:])
+        for path in parent.glob("step_??????*.parquet")
+        if path.stem[5:].isdigit()
+    )
+    if not steps:
+        raise UserError(f"There are no trajectories in {parent}. Name the folder of a run.")
+    if step is not None and step not in steps:
+        raise UserError(f"{parent} has no step {step}. It has {steps[0]} to {steps[-1]}.")
+    path = step_path(folder, steps[-1] if step is None else step, validation)
+    try:
+        if int((pq.read_schema(path).metadata or {}).get(b"format_version", 1)) > FORMAT_VERSION:
+            raise UserError(f"{path} was written by a newer glassloop. Upgrade to read it.")
+        return list(pq.read_table(path, columns=list(READABLE)).to_pylist())
+    except (OSError, pa.ArrowException) as error:
+        raise UserError(f"{path} is damaged: {error}. Choose another step.") from None
+
+
+def _sample(trajectory: Trajectory, decoder: Decoder) -> dict[str, Any]:
+    grade, ids = trajectory.grade, trajectory.response_ids
+    return trajectory.tokens | {
+        "repetition_id": trajectory.repetition_id,
+        "response": trajectory.response,
+        "pred": _text(grade.pred),
+        "num_turns": trajectory.num_turns,
+        "finish_reason": trajectory.finish_reason,
+        "score": grade.score,
+        "reward": trajectory.reward,
+        "correct": grade.correct,
+        "advantage": trajectory.advantage,
+        "feedback": _text(grade.feedback),
+        "error": _text(grade.error),
+        "timed_out": grade.timed_out,
+        "reward_extras": list(grade.extras.items()),
+        "response_ids": ids,
+        "text_offsets": decoder.text_offsets(ids.tolist()).astype(np.int32),
+        "loss_mask": trajectory.loss_mask,
+        "turn": np.zeros(len(ids), np.int32),
+        "policy_version": np.full(len(ids), trajectory.policy_version, np.int32),
+        "rollout_logprobs": trajectory.rollout_logprobs,
+    }
+
+
+def _text(value: Any) -> str | None:
+    """Text as it is, anything else as JSON. A lone surrogate, which Parquet refuses, is escaped."""
+    if value is None:
+        return None
+    text = value if isinstance(value, str) else json.dumps(value, default=str, ensure_ascii=False)
+    return text.encode(errors="backslashreplace").decode()

@@ -1,0 +1,96 @@
+"""wandb. No other module imports it, and this one only when it is on."""
+
+import netrc
+import os
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlsplit
+
+from glassloop.configs.schema import Config, RunConfig
+from glassloop.errors import UserError
+
+# Every other section is drawn against `step`.
+_AXES = {
+    "train/step": (
+        "train",
+        "policy_shift",
+        "train_inference_mismatch",
+        "optimization",
+        "grpo_loss",
+    ),
+    "rollout/step": ("rollout", "reward", "response_stats"),
+}
+
+
+def wandb_mode(run: RunConfig) -> str:
+    """`online`, `offline` or `off`."""
+    mode: str = run.wandb
+    if mode == "auto":
+        asked = {"offline": "offline", "disabled": "off"}.get(os.environ.get("WANDB_MODE", ""))
+        mode = asked or ("online" if _has_key() else "offline")
+    if mode != "off" and not find_spec("wandb"):
+        raise UserError("wandb is not installed. Run `pip install wandb`, or set run.wandb=off.")
+    if mode == "online" and not _has_key():
+        raise UserError(
+            "run.wandb is online, but there is no key. Run `wandb login`, set WANDB_API_KEY, "
+            "or set run.wandb=offline."
+        )
+    return mode
+
+
+def _has_key() -> bool:
+    """In the environment, or where `wandb login` puts it."""
+    if os.environ.get("WANDB_API_KEY") or os.environ.get("WANDB_IDENTITY_TOKEN_FILE"):
+        return True
+    host = urlsplit(os.environ.get("WANDB_BASE_URL", "https://api.wandb.ai")).netloc
+    with suppress(OSError, netrc.NetrcParseError):
+        return host in netrc.netrc(os.environ.get("NETRC")).hosts
+    return False
+
+
+class WandbSink:
+    def __init__(self, config: Config, folder: Path, mode: str) -> None:
+        import wandb
+
+        self._table = wandb.Table
+        self._run = wandb.init(
+            project=config.run.project,
+            name=config.run.name or folder.resolve().name,
+            dir=folder,
+            config=config.model_dump(mode="json"),
+            mode=mode,
+            reinit="create_new",
+            settings=wandb.Settings(console="off", silent=True),
+        )
+        self.url = self._run.url if mode == "online" else None
+        self._run.define_metric("format_version", hidden=True)
+        for axis, sections in _AXES.items():
+            for section in sections:
+                self._run.define_metric(f"{section}/*", step_metric=axis)
+        # A summary holds each key's last value, as verl's does; `best/` keeps the highest.
+        self._run.define_metric("best/*", step_metric="step", summary="max", hidden=True)
+        for section in _other_sections():
+            self._run.define_metric(f"{section}/*", step_metric="step")
+
+    def log(self, row: Mapping[str, float]) -> None:
+        core = [key for key in row if key.startswith("val-core/") and not key.endswith("/std")]
+        # The step is a field: given as `step=`, wandb drops any row that is behind the newest.
+        self._run.log({**row, **{f"best/{key}": row[key] for key in core}})
+
+    def log_table(self, name: str, columns: list[str], rows: Sequence[Mapping[str, Any]]) -> None:
+        table = self._table(columns=columns, data=[[row[key] for key in columns] for row in rows])
+        self._run.log({"step": rows[0]["step"], name: table})
+
+    def close(self, failed: bool) -> None:
+        self._run.finish(exit_code=int(failed))
+
+
+def _other_sections() -> list[str]:
+    from glassloop.metrics.families import METRICS
+
+    names = [name for metric in METRICS for name in (metric.name, *metric.aliases)]
+    sections = {name.split("/")[0] for name in names} | {"val-core", "val-aux"}
+    return sorted(sections.difference(*_AXES.values()))

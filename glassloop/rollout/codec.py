@@ -1,0 +1,112 @@
+"""The model's tokenizer and config: problems to ids, once, and sampled ids to text."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from jinja2 import TemplateError
+from tokenizers.decoders import DecodeStream
+from transformers import AutoConfig, AutoTokenizer, GenerationConfig
+
+from glassloop.configs.schema import DataConfig, ModelConfig
+from glassloop.errors import UserError
+from glassloop.trajectory import Problem
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Prompt:
+    problem: Problem
+    ids: np.ndarray
+
+
+class Codec:
+    def __init__(self, model: ModelConfig, data: DataConfig) -> None:
+        self._data = data
+        name, trust = model.name, model.trust_remote_code
+        if name.startswith((".", "/")) and not Path(name).is_dir():
+            raise UserError(f"There is no folder {name}. Set model.name to a folder or a hub id.")
+        try:
+            self.model_config = AutoConfig.from_pretrained(name, trust_remote_code=trust)
+            self.tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=trust)
+        except (OSError, ValueError) as error:
+            raise UserError(
+                f"Cannot open the model '{name}': {str(error).strip().splitlines()[0]}\n"
+                "Set model.name to a hub id that you can reach, or to a folder that holds "
+                "config.json, the weights and the tokenizer."
+            ) from None
+        try:
+            generation = GenerationConfig.from_pretrained(name)
+        except OSError:
+            generation = GenerationConfig.from_model_config(self.model_config)
+        # Chat models often end a turn on one id and a document on another.
+        ends = [self.tokenizer.eos_token_id, *np.ravel([generation.eos_token_id]).tolist()]
+        self.stop_ids = tuple(sorted({end for end in ends if end is not None}))
+
+    def encode(self, problems: Sequence[Problem], max_new_tokens: int, key: str) -> list[Prompt]:
+        """The prompts of the problems that fit. `key` names the data set in messages."""
+        limit = self.prompt_limit(max_new_tokens)
+        prompts = [Prompt(problem, np.array(self._ids(problem), np.int32)) for problem in problems]
+        kept = [prompt for prompt in prompts if limit is None or len(prompt.ids) <= limit]
+        if prompts and not kept:
+            raise UserError(
+                f"Every prompt of {key} is over {limit} tokens; the shortest has "
+                f"{min(len(prompt.ids) for prompt in prompts)}. Raise data.max_prompt_tokens "
+                "if it is set, or lower max_new_tokens."
+            )
+        if len(kept) < len(prompts):
+            dropped = len(prompts) - len(kept)
+            log.warning(f"Dropped {dropped} of {len(prompts)} rows of {key}: over {limit} tokens.")
+        return kept
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return str(self.tokenizer.decode(ids, clean_up_tokenization_spaces=False))
+
+    def response_text(self, ids: list[int]) -> str:
+        """Special tokens stay, since some models mark their reasoning with them; the EOS goes."""
+        return self.decode(ids[:-1] if ids and ids[-1] in self.stop_ids else ids)
+
+    def text_offsets(self, ids: list[int]) -> np.ndarray:
+        """Where each token starts in the decoded text. The bytes of one character share a start."""
+        backend = getattr(self.tokenizer, "backend_tokenizer", None)
+        if backend is None:
+            return np.array([len(self.decode(ids[:i])) for i in range(len(ids))])
+        step = DecodeStream(skip_special_tokens=False).step
+        sizes = np.array([len(step(backend, token) or "") for token in ids], np.int32)
+        return sizes.cumsum() - sizes
+
+    def prompt_limit(self, max_new_tokens: int) -> int | None:
+        context = getattr(self.model_config.get_text_config(), "max_position_embeddings", None)
+        limit = self._data.max_prompt_tokens
+        if context and (limit or 1) + max_new_tokens > context:
+            prompt = f"data.max_prompt_tokens ({limit})" if limit else "a prompt"
+            raise UserError(
+                f"The model's context of {context} tokens cannot hold {prompt} and "
+                f"max_new_tokens ({max_new_tokens}). Lower rollout.max_new_tokens, "
+                "eval.max_new_tokens or data.max_prompt_tokens."
+            )
+        return limit or (context - max_new_tokens if context else None)
+
+    def _ids(self, problem: Problem) -> list[int]:
+        plain = isinstance(problem.prompt, str) and not self._data.chat_template
+        if self.tokenizer.chat_template and not plain:
+            # The template writes the BOS, if the model has one.
+            return list(self.tokenizer.encode(self._templated(problem), add_special_tokens=False))
+        text = "\n\n".join(str(message["content"]) for message in problem.messages)
+        ids = list(self.tokenizer.encode(text))
+        bos = self.tokenizer.bos_token_id
+        return ids[1:] if ids[:2] == [bos, bos] else ids  # the text came with its own
+
+    def _templated(self, problem: Problem) -> Any:
+        args = {"add_generation_prompt": True} | self._data.template_args | {"tokenize": False}
+        try:
+            return self.tokenizer.apply_chat_template(problem.messages, **args)
+        except (TemplateError, TypeError, ValueError) as error:
+            raise UserError(
+                f"The model's chat template refuses row {problem.instance_id} of "
+                f"{problem.source}: {error}. Change that row's messages or data.template_args."
+            ) from None

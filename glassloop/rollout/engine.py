@@ -1,0 +1,64 @@
+"""What the loop asks of an inference engine. Token ids go in and token ids come out."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from importlib.util import find_spec
+from typing import Any, Protocol
+
+from glassloop.configs.schema import RolloutConfig
+from glassloop.errors import UserError
+
+
+@dataclass(frozen=True)
+class Sampling:
+    max_new_tokens: int
+    temperature: float = 1.0  # 0 is greedy
+    top_p: float = 1.0
+    top_k: int = 0  # 0 keeps every token
+    stop: tuple[str, ...] = ()
+    stop_ids: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True)
+class Request:
+    id: str
+    prompt_ids: list[int]
+    sampling: Sampling
+    seed: int
+
+
+@dataclass(frozen=True)
+class Completion:
+    id: str
+    token_ids: list[int]  # the token that stopped it is included
+    logprobs: list[float]  # under the distribution that was sampled, after temperature and cuts
+    finish_reason: str  # "stop" or "length"
+
+
+class Engine(Protocol):
+    def submit(self, request: Request) -> None: ...
+
+    def poll(self) -> list[Completion]:
+        """Do some work, and return the requests that it finished."""
+
+    def abort(self, ids: list[str]) -> None: ...
+
+    def sleep(self) -> None:
+        """Give up device memory. Only `sync` wakes the engine, so it never runs on stale weights."""
+
+    def sync(self, model: Any, weights: Iterable[tuple[str, Any]]) -> None:
+        """Take the whole tensors of a transformers model, by name. No request may be running."""
+
+    def close(self) -> None: ...
+
+
+def choose_engine(config: RolloutConfig) -> str:
+    installed = find_spec("vllm") is not None
+    if config.engine == "vllm" and not installed:
+        raise UserError(
+            "rollout.engine is vllm, but vLLM is not installed. "
+            "Run `make install`, or set rollout.engine=transformers."
+        )
+    if config.engine == "auto":
+        return "vllm" if installed else "transformers"
+    return config.engine

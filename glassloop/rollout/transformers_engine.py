@@ -1,0 +1,117 @@
+"""An engine on transformers alone, for machines and models that vLLM does not serve."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from transformers import GenerationConfig, TopKLogitsWarper, TopPLogitsWarper
+
+from glassloop.rollout.engine import Completion, Request
+
+BATCH_SIZE = 64
+
+
+class TransformersEngine:
+    """Samples from a whole copy of the model, so that ranks need not generate in step."""
+
+    def __init__(self, model: Any, tokenizer: Any, device: torch.device) -> None:
+        self.model = model.requires_grad_(False).to(device)
+        self.model.generation_config = GenerationConfig()  # no defaults from the model's files
+        self._tokenizer = tokenizer
+        self._device = device
+        self._waiting: list[Request] = []
+        self._asleep = False
+
+    def submit(self, request: Request) -> None:
+        if self._asleep:
+            raise RuntimeError("The engine is asleep and holds no weights: sync it first.")
+        self._waiting.append(request)
+
+    def poll(self) -> list[Completion]:
+        batch, self._waiting = self._waiting[:BATCH_SIZE], self._waiting[BATCH_SIZE:]
+        if not batch:
+            return []
+        draws = [_Draw(request, self._tokenizer, self._device) for request in batch]
+
+        def choose(_: torch.Tensor, logits: torch.Tensor) -> torch.Tensor:
+            # `generate` has one random stream for the batch, so we draw and leave it no choice.
+            chosen = [draw.next_token(row) for draw, row in zip(draws, logits, strict=True)]
+            index = torch.tensor(chosen, device=self._device)[:, None]
+            return torch.zeros_like(logits).scatter_(1, index, 1.0)
+
+        def finished(*_: Any, **__: Any) -> torch.Tensor:
+            return torch.tensor([bool(draw.finish_reason) for draw in draws], device=self._device)
+
+        width = max(len(request.prompt_ids) for request in batch)
+        padded = [[-1] * (width - len(r.prompt_ids)) + r.prompt_ids for r in batch]
+        ids = torch.tensor(padded, device=self._device)
+        self.model.generate(
+            input_ids=ids.clamp(min=0),
+            attention_mask=(ids >= 0).long(),
+            max_new_tokens=max(request.sampling.max_new_tokens for request in batch),
+            do_sample=False,
+            use_cache=True,
+            logits_processor=[choose],
+            stopping_criteria=[finished],
+        )
+        return [Completion(d.request.id, d.ids, d.logprobs, d.finish_reason) for d in draws]
+
+    def abort(self, ids: list[str]) -> None:
+        self._waiting = [request for request in self._waiting if request.id not in ids]
+
+    def sleep(self) -> None:
+        self.model.to("cpu")
+        self._asleep = True
+
+    def sync(self, model: Any, weights: Iterable[tuple[str, Any]]) -> None:
+        if self._waiting:
+            raise RuntimeError("Requests are still running: abort them before a weight sync.")
+        self.model.to(self._device)
+        for name, tensor in weights:
+            self.model.get_parameter(name).copy_(tensor)
+        self._asleep = False
+
+    def close(self) -> None:
+        del self.model
+
+
+class _Draw:
+    """One request's tokens so far, and its own random stream."""
+
+    def __init__(self, request: Request, tokenizer: Any, device: torch.device) -> None:
+        self.request = request
+        self.ids: list[int] = []
+        self.logprobs: list[float] = []
+        self.finish_reason = ""
+        self._tokenizer = tokenizer
+        self._generator = torch.Generator(device).manual_seed(request.seed)
+
+    def next_token(self, logits: torch.Tensor) -> int:
+        if self.finish_reason:
+            return 0
+        sampling = self.request.sampling
+        logits = logits[None].float()
+        if sampling.temperature > 0:
+            logits = logits / sampling.temperature
+            if sampling.top_k:
+                logits = TopKLogitsWarper(sampling.top_k)(None, logits)
+            if sampling.top_p < 1:
+                logits = TopPLogitsWarper(sampling.top_p)(None, logits)
+            token = int(torch.multinomial(logits.softmax(-1), 1, generator=self._generator))
+        else:
+            token = int(logits.argmax())
+        self.ids.append(token)
+        self.logprobs.append(float(logits.log_softmax(-1)[0, token]))
+
+        if token in sampling.stop_ids or self._wrote_stop_text():
+            self.finish_reason = "stop"
+        elif len(self.ids) == sampling.max_new_tokens:
+            self.finish_reason = "length"
+        return token
+
+    def _wrote_stop_text(self) -> bool:
+        # A token holds at least one byte, so only the last few can have completed the text.
+        return any(
+            stop in self._tokenizer.decode(self.ids[-len(stop.encode()) - 1 :])
+            for stop in self.request.sampling.stop
+        )

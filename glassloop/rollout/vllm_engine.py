@@ -1,0 +1,194 @@
+"""vLLM inside the training process. No other module imports it."""
+
+import os
+import traceback
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from transformers.core_model_loading import revert_weight_conversion
+
+from glassloop.configs.schema import Config
+from glassloop.errors import UserError, did_you_mean
+from glassloop.rollout.engine import Completion, Request
+
+# The trainer's log-probs, or the ranks' process group, rest on these.
+_FIXED_ARGS = {
+    "model", "dtype", "logprobs_mode", "generation_config", "distributed_executor_backend",
+    "tensor_parallel_size", "pipeline_parallel_size", "data_parallel_size",
+}  # fmt: skip
+
+
+def _import_vllm() -> Any:
+    os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"  # weights are copied within this process
+    os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
+    if not torch.cuda.is_available():
+        # On a CPU, vLLM otherwise compiles a log-prob helper for longer than a step takes.
+        os.environ.setdefault("TORCHDYNAMO_DISABLE", "1")
+    import vllm
+
+    return vllm
+
+
+def check_engine_args(args: dict[str, Any]) -> None:
+    if fixed := sorted(_FIXED_ARGS & args.keys()):
+        raise UserError(f"glassloop sets rollout.engine_args.{fixed[0]} itself. Remove it.")
+    if "hf_token" in args:
+        raise UserError("The config is saved and logged: move hf_token to the variable HF_TOKEN.")
+    vllm = _import_vllm()
+    known = {*vllm.EngineArgs.__dataclass_fields__, *vllm.LLM.__init__.__annotations__}
+    for name in args.keys() - known:
+        hint = did_you_mean(name, known) or " Remove it."
+        raise UserError(f"vLLM has no argument for rollout.engine_args.{name}.{hint}")
+
+
+class VllmEngine:
+    """Needs torch.distributed to be up: vLLM would otherwise make each rank a world of its own."""
+
+    def __init__(self, config: Config, model_config: Any, dtype: torch.dtype, max_len: int) -> None:
+        self._vllm = _import_vllm()
+        _keep_our_process_group()
+        args = {
+            "model": config.model.name,
+            "trust_remote_code": config.model.trust_remote_code,
+            "dtype": str(dtype).removeprefix("torch."),
+            "max_model_len": max_len,
+            "seed": config.run.seed,
+            "distributed_executor_backend": "external_launcher",
+            "logprobs_mode": "processed_logprobs",  # after temperature, as the trainer's are
+            "generation_config": "vllm",  # no sampling defaults from the model's files
+            "enable_prefix_caching": None,  # on wherever the architecture allows it
+        }
+        if torch.cuda.is_available():
+            args["gpu_memory_utilization"] = config.rollout.gpu_memory_utilization
+            args["enable_sleep_mode"] = config.rollout.sleep
+        else:
+            _keep_cpu_weights_loadable()
+            args["enforce_eager"] = True
+            args["kv_cache_memory_bytes"] = _cpu_cache_bytes(config, model_config, dtype, max_len)
+        try:
+            with _keeping_variables("LD_PRELOAD", "LOCAL_WORLD_SIZE"):
+                self.llm = self._vllm.LLM(**args | config.rollout.engine_args)
+        except (ValueError, RuntimeError) as error:
+            traceback.print_exc()  # to the run's log
+            raise UserError(
+                f"vLLM cannot start with {config.model.name}: {error!s:.600}\nCheck the model, "
+                "rollout.engine_args and rollout.gpu_memory_utilization, or set "
+                "rollout.engine=transformers."
+            ) from None
+        self._asleep = False
+
+    def submit(self, request: Request) -> None:
+        if self._asleep:
+            raise RuntimeError("The engine is asleep and holds no weights: sync it first.")
+        sampling = request.sampling
+        params = self._vllm.SamplingParams(
+            max_tokens=sampling.max_new_tokens,
+            temperature=sampling.temperature,
+            top_p=sampling.top_p,
+            top_k=sampling.top_k,
+            seed=request.seed,
+            stop=list(sampling.stop),
+            stop_token_ids=list(sampling.stop_ids),
+            ignore_eos=True,  # `stop_ids` alone decides, as in the other engine
+            detokenize=bool(sampling.stop),
+            skip_special_tokens=False,
+            logprobs=0,  # the sampled token's and no other
+            flat_logprobs=True,
+            output_kind=self._vllm.sampling_params.RequestOutputKind.FINAL_ONLY,
+        )
+        prompt = {"type": "token", "prompt_token_ids": request.prompt_ids}
+        self.llm.llm_engine.add_request(request.id, prompt, params)
+
+    def poll(self) -> list[Completion]:
+        completions = []
+        for result in self.llm.llm_engine.step():
+            output = result.outputs[0]
+            logprobs = [output.logprobs.logprobs[i] for i in output.logprobs.start_indices]
+            completions.append(
+                Completion(
+                    result.request_id, list(output.token_ids), logprobs, output.finish_reason
+                )
+            )
+        return completions
+
+    def abort(self, ids: list[str]) -> None:
+        self.llm.llm_engine.abort_request(ids)
+
+    def sleep(self) -> None:
+        self.llm.sleep(level=2)
+        self._asleep = True
+
+    def sync(self, model: Any, weights: Iterable[tuple[str, Any]]) -> None:
+        # Keys and values cached under the old weights must go. vLLM only warns when they cannot.
+        if self.llm.llm_engine.has_unfinished_requests() or not self.llm.reset_prefix_cache():
+            raise RuntimeError("Requests are still running: abort them before a weight sync.")
+        if self._asleep:
+            torch.cuda.empty_cache()
+            self.llm.wake_up(tags=["weights"])
+        self.llm.apply_model(lambda target: _load(target, _as_stored(model, weights)))
+        if self._asleep:
+            self.llm.wake_up(tags=["kv_cache"])
+            self._asleep = False
+
+    def close(self) -> None:
+        self.llm.llm_engine.engine_core.shutdown()
+
+
+def _as_stored(model: Any, weights: Iterable[tuple[str, Any]]) -> Iterator[tuple[str, Any]]:
+    """vLLM reads a checkpoint's layout, which transformers changes on loading (fused experts).
+
+    `revert_weight_conversion` is the undocumented inverse that `save_pretrained` uses.
+    """
+    for name, tensor in weights:
+        yield from revert_weight_conversion(model, {name: tensor}).items()
+
+
+def _load(target: Any, weights: Iterator[tuple[str, Any]]) -> None:
+    loaded = target.load_weights(weights)
+    missed = {name for name, _ in target.named_parameters()} - loaded if loaded is not None else ()
+    if missed:
+        raise RuntimeError(f"The weight sync left these of vLLM's tensors stale: {sorted(missed)}")
+
+
+@contextmanager
+def _keeping_variables(*names: str) -> Iterator[None]:
+    """vLLM sets these for workers that we do not have. Our own child processes must not see it."""
+    before = {name: os.environ[name] for name in names if name in os.environ}
+    try:
+        yield
+    finally:
+        for name in names:
+            os.environ.pop(name, None)
+        os.environ.update(before)
+
+
+def _keep_our_process_group() -> None:
+    """Replace the private function by which a closing engine destroys the default group too."""
+    from vllm.distributed import parallel_state
+
+    parallel_state.destroy_distributed_environment = lambda: None
+
+
+def _keep_cpu_weights_loadable() -> None:
+    """Replace the private function by which vLLM repacks linear weights on a CPU.
+
+    A repacked layer cannot be loaded again, and a repacked tied head silently keeps its old values.
+    """
+    from vllm.model_executor.layers import utils
+
+    def use_plain_linear(layer: Any, remove_weight: bool) -> None:
+        layer.cpu_linear = torch.nn.functional.linear
+
+    utils.dispatch_cpu_unquantized_gemm = use_plain_linear
+
+
+def _cpu_cache_bytes(config: Config, model_config: Any, dtype: torch.dtype, max_len: int) -> int:
+    """Room for a step's samples up to 2 GiB, where vLLM would take most of the host's memory."""
+    text = model_config.get_text_config()
+    heads = getattr(text, "num_key_value_heads", None) or text.num_attention_heads
+    width = getattr(text, "head_dim", None) or text.hidden_size // text.num_attention_heads
+    sample = 2 * text.num_hidden_layers * heads * width * dtype.itemsize * (max_len + 128)
+    samples = max(64, config.rollout.prompts_per_step * config.rollout.samples_per_prompt)
+    return int(max(2 * sample, min(samples * sample, 2 << 30), 64 << 20))

@@ -1,0 +1,23 @@
+"""The arguments that `train` and `eval` share."""
+
+from argparse import ArgumentParser, Namespace
+from pathlib import Path
+
+from glassloop.configs.loader import RECIPES, load_config
+from glassloop.configs.schema import Config
+
+
+def add_config_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "settings",
+        nargs="*",
+        metavar="[CONFIG] key=value",
+        help=f"a YAML file or a recipe ({', '.join(RECIPES)}; default: quickstart), "
+        "then overrides such as train.lr=1e-6",
+    )
+
+
+def read_config(args: Namespace) -> Config:
+    settings = list(args.settings)
+    named = settings and ("=" not in settings[0] or Path(settings[0][:255]).is_file())
+    return load_config(settings.pop(0) if named else "quickstart", settings)

@@ -1,0 +1,54 @@
+"""Train a model with GRPO. Under torchrun, each process takes one device."""
+
+from argparse import ArgumentParser, Namespace
+from collections import Counter
+
+from glassloop.configs.schema import Config
+from glassloop.errors import UserError
+from glassloop.scripts._config import add_config_arguments, read_config
+from glassloop.terminal import printable
+from glassloop.trainer.inputs import open_inputs
+from glassloop.trainer.launch import train
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    add_config_arguments(parser)
+    parser.add_argument(
+        "--dry-run",
+        action="store_true",
+        help="check the config, the data and the reward, show one prompt, and stop",
+    )
+
+
+def run(args: Namespace) -> None:
+    config = read_config(args)
+    if args.dry_run:
+        _dry_run(config)
+    else:
+        train(config)
+
+
+def _dry_run(config: Config) -> None:
+    with open_inputs(config, training=True) as inputs:
+        lines = []
+        for key, prompts in (("data.train", inputs.train), ("data.eval", inputs.eval)):
+            sources = Counter(prompt.problem.source for prompt in prompts)
+            lines.append(
+                f"{key}: {', '.join(f'{n} rows of {s}' for s, n in sources.items()) or None}"
+            )
+        first = inputs.train[0]
+        lines += [
+            f"engine: {inputs.engine}, for up to {inputs.max_len} tokens of prompt and response",
+            f"The first prompt, of {len(first.ids)} tokens:",
+            inputs.codec.decode(first.ids.tolist()),
+            f"Its answer: {first.problem.answer!r}",
+        ]
+        print(printable("\n".join(lines)), flush=True)
+        for problem in {p.problem.source: p.problem for p in reversed(inputs.train)}.values():
+            grade = inputs.grader.submit(problem, str(problem.answer)).result()
+            if grade.error:
+                raise UserError(
+                    f"The reward fails on row {problem.instance_id} of {problem.source}, given its "
+                    f"own answer as the response: {grade.error}\nCorrect the reward or the row."
+                )
+            print(printable(f"{problem.source}: a row's own answer scores {grade.score}"))

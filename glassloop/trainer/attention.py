@@ -1,0 +1,138 @@
+"""Attention over packed rows: a token sees its prompt and the earlier tokens of its own response.
+
+transformers gives a registered attention function no mask, so the layout arrives as a keyword
+argument and the sliding window is read from the config.
+"""
+
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.nn.attention import flex_attention as flex
+from transformers import AttentionInterface
+
+from glassloop.trainer.packing import Packed
+
+NAME = "glassloop_shared_prompts"
+BLOCK = 128  # flex attention's tile
+
+
+class SharedPrompts:
+    """One micro-batch's layout. Its masks are built once and serve every layer.
+
+    Queries are [1, heads, tokens, width]; keys and values may have fewer heads.
+    """
+
+    def __init__(self, packed: Packed, use_flex: bool) -> None:
+        self._rows = packed.rows
+        self._sizes = [size for prompt, responses in packed.rows for size in (prompt, *responses)]
+        self._positions = packed.positions[0]
+        self._masks: dict[tuple[int | None, ...], Any] = {}
+        # Under one tile, flex attention switches to a kernel that is meant for decoding.
+        self.attend = self._flex if use_flex and len(self._positions) >= BLOCK else self._by_segment
+
+    def _by_segment(
+        self, q: Tensor, k: Tensor, v: Tensor, scale: float, window: int | None, cap: float | None
+    ) -> Tensor:
+        """A masked SDPA for each prompt and response, so that no mask spans a whole group."""
+        segments = zip(*(x.split(self._sizes, dim=2) for x in (q, k, v)), strict=True)
+        outputs = []
+        for _, responses in self._rows:
+            prompt_q, prompt_k, prompt_v = next(segments)
+            parts = [(prompt_q, prompt_k, prompt_v)]
+            for size in responses:
+                q, k, v = next(segments)
+                if size:
+                    parts.append((q, torch.cat([prompt_k, k], 2), torch.cat([prompt_v, v], 2)))
+            for q, k, v in parts:
+                mask = self._causal_mask(q, k.shape[2], window)
+                outputs.append(_dense_attention(q, k, v, mask, scale, cap).transpose(1, 2))
+        return torch.cat(outputs, dim=1)
+
+    def _causal_mask(self, q: Tensor, keys: int, window: int | None) -> Tensor:
+        """An additive mask for queries that are the last of `keys` tokens."""
+        name = q.shape[2], keys, window
+        if name not in self._masks:
+            index = torch.arange(keys, device=q.device)
+            distance = index[keys - q.shape[2] :, None] - index
+            hidden = (distance < 0) | (distance >= (window or keys))
+            self._masks[name] = q.new_zeros(hidden.shape).masked_fill(hidden, -torch.inf)
+        return self._masks[name]
+
+    def _flex(
+        self, q: Tensor, k: Tensor, v: Tensor, scale: float, window: int | None, cap: float | None
+    ) -> Tensor:
+        if (window,) not in self._masks:
+            self._masks[window,] = self._block_mask(window)
+        soften = None if cap is None else lambda score, *_: cap * torch.tanh(score / cap)
+        attend = _compiled(flex.flex_attention) if q.is_cuda else flex.flex_attention
+        return attend(q, k, v, soften, self._masks[window,], scale, enable_gqa=True).transpose(1, 2)
+
+    def _block_mask(self, window: int | None) -> Any:
+        length, device = len(self._positions), self._positions.device
+        prompts: list[int] = []  # for each segment, the segment that is its prompt
+        for _, responses in self._rows:
+            prompts += [len(prompts)] * (1 + len(responses))
+        segments = torch.arange(len(prompts)).repeat_interleave(torch.tensor(self._sizes))
+        # The kernel looks up whole tiles, so the tables run to the end of the last one.
+        segment, prompt, position = (
+            F.pad(table.to(device), (0, -length % BLOCK), value=-1)
+            for table in (segments, torch.tensor(prompts)[segments], self._positions)
+        )
+        reach = torch.tensor(window or length, device=device)
+
+        def visible(batch: Tensor, head: Tensor, q: Tensor, k: Tensor) -> Tensor:
+            related = (segment[k] == segment[q]) | (segment[k] == prompt[q])
+            return related & (k <= q) & (position[q] - position[k] < reach)
+
+        build = _compiled(flex.create_block_mask) if segment.is_cuda else flex.create_block_mask
+        return build(visible, None, None, length, length, device)
+
+
+@cache
+def _compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    return torch.compile(function)
+
+
+def _dense_attention(
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor, scale: float, cap: float | None
+) -> Tensor:
+    if cap is None:
+        return F.scaled_dot_product_attention(q, k, v, mask, scale=scale, enable_gqa=True)
+    k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], dim=1) for x in (k, v))
+    scores = cap * torch.tanh(q @ k.mT * scale / cap) + mask
+    return scores.softmax(-1, dtype=torch.float32).to(v.dtype) @ v
+
+
+def _window(config: Any, layer: int) -> int | None:
+    kinds = getattr(config, "layer_types", None)
+    if kinds and kinds[layer] != "sliding_attention":
+        return None
+    return getattr(config, "sliding_window", None) or None
+
+
+def _attention(
+    module: Any,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor | None,
+    *,
+    shared_prompts: SharedPrompts,
+    scaling: float | None = None,
+    softcap: float | None = None,
+    **extras: Any,
+) -> tuple[Tensor, None]:
+    if any(
+        x is not None for x in (attention_mask, extras.get("s_aux"), extras.get("position_bias"))
+    ):
+        raise NotImplementedError("its attention has a mask, sinks or biases of its own")
+    window = _window(module.config, module.layer_idx)
+    scale = query.shape[-1] ** -0.5 if scaling is None else scaling
+    return shared_prompts.attend(query, key, value, scale, window, softcap), None
+
+
+AttentionInterface.register(NAME, _attention)

@@ -1,0 +1,44 @@
+"""This process's place among the ranks."""
+
+import atexit
+import os
+from functools import cache
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+T = TypeVar("T")
+
+
+class Cluster:
+    def __init__(self) -> None:
+        alone = os.environ.get("WORLD_SIZE", "1") == "1"
+        if alone:  # DeepSpeed and vLLM read these
+            os.environ.update(RANK="0", WORLD_SIZE="1")
+            os.environ.setdefault("LOCAL_RANK", "0")
+            os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+        self.device = torch.device("cpu")
+        if torch.cuda.is_available():
+            self.device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
+            torch.cuda.set_device(self.device)
+        if not dist.is_initialized():
+            # One process needs no rendezvous, and so no free port.
+            meeting: Any = {"store": dist.HashStore(), "rank": 0, "world_size": 1} if alone else {}
+            dist.init_process_group("nccl" if self.device.type == "cuda" else "gloo", **meeting)
+            atexit.register(dist.destroy_process_group)
+        self.rank, self.size = dist.get_rank(), dist.get_world_size()
+        self._host_group = dist.new_group(backend="gloo")  # Python objects stay off the GPU
+
+    def gather(self, value: T) -> list[T]:
+        """Every rank's value, on every rank. It also serves as a barrier."""
+        values = [value] * self.size
+        if self.size > 1:
+            dist.all_gather_object(values, value, group=self._host_group)
+        return values
+
+
+@cache
+def join_cluster() -> Cluster:
+    """The process joins once, however many runs it makes."""
+    return Cluster()

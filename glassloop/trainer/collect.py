@@ -1,0 +1,77 @@
+"""A step's groups, sampled and graded over all ranks. Every rank ends up with all of them."""
+
+from collections.abc import Mapping
+from math import ceil
+
+from glassloop.advantages import has_signal
+from glassloop.rollout.codec import Prompt
+from glassloop.rollout.engine import Sampling
+from glassloop.trainer.clock import Clock
+from glassloop.trainer.run import Run
+from glassloop.trajectory import Group
+
+
+def training_groups(run: Run, step: int, clock: Clock) -> list[Group]:
+    """`prompts_per_step` groups to train on, and any others that refills left `discarded`."""
+    rollout = run.config.rollout
+    sampling = Sampling(
+        rollout.max_new_tokens,
+        rollout.temperature,
+        rollout.top_p,
+        max(rollout.top_k or 0, 0),
+        tuple(rollout.stop),
+        run.inputs.codec.stop_ids,
+    )
+    groups: list[Group] = []
+    count = wanted = rollout.prompts_per_step
+    for _ in range(1 + rollout.max_refills):
+        rows = enumerate(run.order.take(count), len(groups))
+        prompts = {f"{step}-{number}": run.inputs.train[row] for number, row in rows}
+        groups += _collect(run, prompts, rollout.samples_per_prompt, sampling, step - 1, clock)
+        useful = sum(map(has_signal, groups))
+        if useful >= wanted:
+            break
+        # Enough to fill the gap if groups stay useful at the rate seen so far.
+        count = min(wanted, ceil((wanted - useful) * len(groups) / max(useful, 1)))
+    for group in sorted(groups, key=has_signal, reverse=True)[wanted:]:
+        group.discarded = True
+    return groups
+
+
+def validation_groups(run: Run, step: int, clock: Clock) -> list[Group]:
+    rollout, settings = run.config.rollout, run.config.eval
+    temperature = settings.temperature
+    if temperature is None:
+        temperature = rollout.temperature if settings.samples_per_prompt > 1 else 0.0
+    sampling = Sampling(
+        settings.max_new_tokens or rollout.max_new_tokens,
+        temperature,
+        settings.top_p,
+        stop=tuple(rollout.stop),
+        stop_ids=run.inputs.codec.stop_ids,
+    )
+    prompts = {f"eval-{step}-{number}": prompt for number, prompt in enumerate(run.inputs.eval)}
+    groups = _collect(run, prompts, settings.samples_per_prompt, sampling, step, clock)
+    for group in groups:
+        for trajectory in group.trajectories:
+            trajectory.reward = trajectory.grade.score  # penalties shape training alone
+    return groups
+
+
+def _collect(
+    run: Run,
+    prompts: Mapping[str, Prompt],
+    count: int,
+    sampling: Sampling,
+    policy_version: int,
+    clock: Clock,
+) -> list[Group]:
+    cluster = run.cluster
+    mine = dict(list(prompts.items())[cluster.rank :: cluster.size])
+    with clock("gen"):
+        groups = run.sampler.sample(mine, count, sampling, policy_version)
+    with clock("reward"):
+        run.sampler.collect_grades()
+    shares = cluster.gather({group.group_id: group.trajectories for group in groups})
+    sampled = {group_id: found for share in shares for group_id, found in share.items()}
+    return [Group(key, prompt.problem, prompt.ids, sampled[key]) for key, prompt in prompts.items()]

@@ -1,0 +1,142 @@
+"""Everything that can be checked before a model loads: settings, data, rewards and prompts."""
+
+import logging
+import os
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from glassloop.configs.schema import Config, RewardConfig
+from glassloop.console import Console, library_output_to
+from glassloop.errors import UserError
+from glassloop.metrics.sinks import check_sinks
+from glassloop.rollout.data.problems import load_problems
+from glassloop.rollout.engine import choose_engine
+from glassloop.rollout.rewards.grader import Grader
+from glassloop.trainer.checkpoints import State, read_state
+from glassloop.trainer.folder import find_checkpoint
+from glassloop.trajectory import Problem
+
+if TYPE_CHECKING:
+    from glassloop.rollout.codec import Codec, Prompt
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Inputs:
+    console: Console
+    engine: str
+    codec: "Codec"
+    grader: Grader
+    train: list["Prompt"]
+    eval: list["Prompt"]
+    max_len: int  # of a prompt and its response
+    checkpoint: Path | None
+    start: State
+
+
+@contextmanager
+def open_inputs(config: Config, training: bool) -> Iterator[Inputs]:
+    """The quick checks come first: the later ones need seconds of imports."""
+    with Console() as console:
+        engine = choose_engine(config.rollout)
+        check_sinks(config)
+        checkpoint, start = _starting_point(config, training)
+        train, held_out = _problems(config, training)
+        with Grader(config.reward if training else _for_sources(config, held_out)) as grader:
+            grader.check(train + held_out)
+            with library_output_to(None):
+                from glassloop.rollout.codec import Codec
+
+                _check_library_settings(config, engine)
+                codec = Codec(config.model, config.data)
+                limit = config.rollout.max_new_tokens
+                eval_limit = config.eval.max_new_tokens or limit
+                prompts = codec.encode(train, limit, "data.train") if train else []
+                unseen = codec.encode(held_out, eval_limit, "data.eval") if held_out else []
+            max_len = max(
+                [len(p.ids) + limit for p in prompts] + [len(p.ids) + eval_limit for p in unseen]
+            )
+            yield Inputs(
+                console, engine, codec, grader, prompts, unseen, max_len, checkpoint, start
+            )
+
+
+def _starting_point(config: Config, training: bool) -> tuple[Path | None, State]:
+    if config.run.resume and not training:
+        raise UserError("Validation alone has nothing to resume: remove run.resume.")
+    fresh = State(0, 0, int(os.environ.get("WORLD_SIZE", 1)), config.train.zero_stage)
+    checkpoint = find_checkpoint(config.run)
+    state = read_state(checkpoint) if checkpoint else fresh
+    if (state.ranks, state.zero_stage) != (fresh.ranks, fresh.zero_stage):
+        raise UserError(
+            f"The checkpoint was written by {state.ranks} rank(s) at train.zero_stage="
+            f"{state.zero_stage}. Resume with the same, or start a new run from its weights: "
+            "`glassloop export` it and set model.name to the result."
+        )
+    if state.step > config.train.steps:
+        raise UserError(f"The checkpoint is already at step {state.step}: raise train.steps.")
+    return checkpoint, state
+
+
+def _problems(config: Config, training: bool) -> tuple[list[Problem], list[Problem]]:
+    data = config.data
+    if not (data.train if training else data.eval):
+        key = "data.train" if training else "data.eval"
+        raise UserError(f"{key} is not set. Add {key}=FILE, a hub id or the built-in task basics.")
+    train = load_problems(data.train, data, held_out=False) if training else []
+    held_out = load_problems(data.eval, data, held_out=True) if data.eval else []
+    held_out = _first_of_each_source(held_out, config.eval.max_prompts)
+    if training:
+        _warn_of_likely_mistakes(config, train, held_out)
+    return train, held_out
+
+
+def _for_sources(config: Config, held_out: list[Problem]) -> RewardConfig:
+    """A training config may name rewards for sources that its validation data lacks."""
+    sources = {problem.source for problem in held_out}
+    absent = sorted(config.reward.by_source.keys() - sources) if config.data.train else []
+    if absent:
+        log.warning(f"data.eval has no rows for these of reward.by_source: {', '.join(absent)}.")
+    by_source = {key: spec for key, spec in config.reward.by_source.items() if key not in absent}
+    return config.reward.model_copy(update={"by_source": by_source})
+
+
+def _check_library_settings(config: Config, engine: str) -> None:
+    if engine == "vllm" and config.rollout.engine_args:
+        from glassloop.rollout.vllm_engine import check_engine_args
+
+        check_engine_args(config.rollout.engine_args)
+    if config.train.deepspeed:
+        from glassloop.trainer.zero import check_overrides
+
+        check_overrides(config.train)
+
+
+def _first_of_each_source(problems: list[Problem], limit: int | None) -> list[Problem]:
+    seen: Counter[str] = Counter()
+    kept = []
+    for problem in problems:
+        seen[problem.source] += 1
+        if limit is None or seen[problem.source] <= limit:
+            kept.append(problem)
+    return kept
+
+
+def _warn_of_likely_mistakes(config: Config, train: list[Problem], held_out: list[Problem]) -> None:
+    rollout = config.rollout
+    if rollout.top_p < 1 or (rollout.top_k or 0) > 0:
+        log.warning(
+            "With rollout.top_p or top_k the engine samples from a narrower distribution than the "
+            "trainer scores. The mismatch metrics will show that gap, and no importance weight "
+            "can make up for the tokens that are never drawn."
+        )
+    if rollout.samples_per_prompt == 1:
+        log.warning("A group of one has no advantage: raise rollout.samples_per_prompt to learn.")
+    unseen = Counter(repr(problem.messages) for problem in held_out)
+    if unseen and (seen := sum(unseen.pop(repr(problem.messages), 0) for problem in train)):
+        log.warning(f"{seen} of the {len(held_out)} validation prompts also occur in data.train.")

@@ -1,0 +1,31 @@
+"""The Python entry points. The inputs are checked first, so that a mistake costs no start-up."""
+
+from pathlib import Path
+
+from glassloop.configs.schema import Config
+from glassloop.console import library_output_to
+from glassloop.trainer.inputs import open_inputs
+
+
+def train(config: Config) -> Path:
+    """Train as the config says, and return the run's folder."""
+    return _launch(config, training=True)
+
+
+def evaluate(config: Config) -> Path:
+    """Run validation alone, and return the run's folder."""
+    return _launch(config, training=False)
+
+
+def _launch(config: Config, training: bool) -> Path:
+    with open_inputs(config, training) as inputs:
+        with library_output_to(None):
+            from glassloop.trainer import loop
+            from glassloop.trainer.run import open_run
+
+        with open_run(config, inputs) as run:
+            if training:
+                loop.train(run)
+            else:
+                loop.validate(run, 0)
+    return run.folder

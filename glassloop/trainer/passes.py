@@ -1,0 +1,81 @@
+"""One pass of a model over some samples, spread over the ranks in micro-batches."""
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from glassloop.trainer.cluster import Cluster
+from glassloop.trainer.packing import FILLER, Packed, Sample, attended_pairs, pack, plan, row_tokens
+from glassloop.trainer.zero import ZeroModel
+
+Model = Callable[[Packed], tuple[Tensor, Tensor]]
+# From a micro-batch's samples, log-probs and entropies: its share of `loss` and of other terms.
+Objective = Callable[[list[Sample], Tensor, Tensor], dict[str, Tensor]]
+
+
+@dataclass
+class Scores:
+    """What a pass found, the same on every rank. The mappings are keyed by a sample's index."""
+
+    logprobs: dict[int, np.ndarray] = field(default_factory=dict)
+    entropy: dict[int, np.ndarray] = field(default_factory=dict)
+    rank: dict[int, int] = field(default_factory=dict)
+    losses: Counter[str] = field(default_factory=Counter)
+    tokens: int = 0  # that the model was fed
+    pairs: int = 0  # see `attended_pairs`
+
+
+@dataclass(frozen=True)
+class Passes:
+    cluster: Cluster
+    budget: int
+    share_prompts: bool
+
+    def run(
+        self,
+        model: Model,
+        samples: Sequence[Sample],
+        objective: Objective | None = None,
+        learner: ZeroModel | None = None,
+    ) -> Scores:
+        """Score the samples. With a `learner`, add the objective's gradient to it as well."""
+        plans = plan(samples, self.budget, self.cluster.size, self.share_prompts)
+        batches = plans[self.cluster.rank]
+        members: list[Sample] = []
+        values: list[Tensor] = []
+        losses: dict[str, Tensor] = {}
+        for number, batch in enumerate(batches, 1):
+            if learner:
+                learner.expect_backward(last=number == len(batches))
+            real = [sample for row in batch for sample in row if sample is not FILLER]
+            with torch.set_grad_enabled(learner is not None):
+                logprobs, entropy = model(pack(batch, self.share_prompts, self.cluster.device))
+                terms = objective(real, logprobs, entropy) if objective and real else {}
+                if learner:
+                    learner.backward(terms["loss"] if real else 0 * logprobs.sum())
+            if real:
+                members += real
+                values.append(torch.stack([logprobs.detach(), entropy.detach()]))
+                losses |= {
+                    k: losses.get(k, 0) + term.detach().double() for k, term in terms.items()
+                }
+
+        # The only wait on the device.
+        ends = np.cumsum([len(sample.response_ids) for sample in members])
+        arrays = np.split(torch.cat(values, 1).cpu().numpy(), ends[:-1], axis=1) if values else []
+        found = {sample.index: array for sample, array in zip(members, arrays, strict=True)}
+        sums = {name: float(term) for name, term in losses.items()}
+
+        scores = Scores()
+        for rank, (their_found, their_sums) in enumerate(self.cluster.gather((found, sums))):
+            scores.losses.update(their_sums)
+            for index, array in their_found.items():
+                scores.logprobs[index], scores.entropy[index] = array
+                scores.rank[index] = rank
+        rows = [row for own in plans for batch in own for row in batch if row[0] is not FILLER]
+        scores.tokens, scores.pairs = sum(map(row_tokens, rows)), sum(map(attended_pairs, rows))
+        return scores

@@ -1,0 +1,65 @@
+"""The start-up check: the fastest route that agrees with the model's own forward pass."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from glassloop.trainer.packing import Sample, pack
+from glassloop.trainer.scorer import Route, Scorer
+
+# The largest mean gap in log-prob that rounding explains.
+TOLERANCE = {torch.float32: 1e-4, torch.bfloat16: 0.1}
+# Real text, because a trained model's rounding errors are much larger on noise.
+TEXT = (
+    "A baker makes 24 loaves in the morning and 18 in the afternoon. She sells each loaf for 3 "
+    "dollars and gives the last 2 to her neighbour. First add the two batches, which makes 42 "
+    "loaves. Then take away the gift, which leaves 40. At 3 dollars each, she earns 120 dollars. "
+)
+# The lengths of each group's prompt and responses: more than one tile of flex attention in all.
+SHAPES = [(20, (30, 9, 24)), (11, (17, 28))]
+
+
+def choose_route(scorer: Scorer, tokenizer: Any) -> tuple[Route, str]:
+    """The route to take, and why no faster one was: empty if there is none."""
+    text = np.resize(tokenizer.encode(TEXT, add_special_tokens=False), 64)
+    groups = [
+        [Sample(0, "", text[:prompt], text[prompt + i :][:size]) for i, size in enumerate(sizes)]
+        for prompt, sizes in SHAPES
+    ]
+    expected = _logprobs(scorer, Route.PLAIN, groups)
+
+    def fault(route: Route) -> str:
+        try:
+            gap = float((_logprobs(scorer, route, groups) - expected).abs().mean())
+        except Exception as error:  # whatever the model cannot do, the next route may serve
+            return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
+        agrees = gap <= TOLERANCE[scorer.model.dtype]
+        return "" if agrees else f"log-probs differ from the model's own by {gap:.2g}"
+
+    if reason := fault(Route.ROWS):
+        return Route.PLAIN, f"its head is not a plain linear layer ({reason})"
+    # A short probe cannot show a limit that only long samples reach, such as attention in chunks.
+    kinds = set(getattr(scorer.model.config.get_text_config(), "layer_types", None) or ())
+    if unusual := kinds - {"full_attention", "sliding_attention"}:
+        return Route.ROWS, f"its {', '.join(sorted(unusual))} layers cannot share a prompt"
+    if reason := fault(Route.SHARED):
+        return Route.ROWS, f"its layers do not keep packed samples apart ({reason})"
+    if scorer.model.device.type != "cuda":
+        return Route.SHARED, ""
+    if reason := fault(Route.FLEX):
+        return Route.SHARED, f"flex attention does not work for it ({reason})"
+    return Route.FLEX, ""
+
+
+@torch.no_grad()
+def _logprobs(scorer: Scorer, route: Route, groups: list[list[Sample]]) -> Tensor:
+    scorer.take(route)
+    rows = groups if route.shares_prompts else [[sample] for row in groups for sample in row]
+    # At temperature 1: a low one would magnify the rounding.
+    temperature, scorer.temperature = scorer.temperature, 1.0
+    try:
+        return scorer(pack(rows, route.shares_prompts, scorer.model.device))[0]
+    finally:
+        scorer.temperature = temperature

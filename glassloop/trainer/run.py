@@ -1,0 +1,96 @@
+"""Setting a run up, in the order that the libraries need, and taking it down."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from glassloop.configs.loader import dump_config
+from glassloop.configs.schema import Config
+from glassloop.console import library_output_to
+from glassloop.metrics.reporter import Reporter
+from glassloop.metrics.splits import Categories
+from glassloop.rollout.engine import Engine
+from glassloop.rollout.order import DataOrder
+from glassloop.rollout.sampler import Sampler
+from glassloop.rollout.transformers_engine import TransformersEngine
+from glassloop.rollout.vllm_engine import VllmEngine
+from glassloop.trainer.cluster import Cluster, join_cluster
+from glassloop.trainer.folder import make_folder
+from glassloop.trainer.inputs import Inputs
+from glassloop.trainer.policy import Policy
+from glassloop.trainer.scorer import compute_dtype, load_model
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Run:
+    """All that sampling and validation need. Training adds a policy."""
+
+    config: Config
+    folder: Path
+    cluster: Cluster
+    inputs: Inputs
+    engine: Engine
+    sampler: Sampler
+    order: DataOrder
+    reporter: Reporter
+
+
+@contextmanager
+def open_run(config: Config, inputs: Inputs) -> Iterator[Run]:
+    cluster = join_cluster()
+    cluster.gather(None)  # every rank has checked the folder before any writes to it
+    folder = cluster.gather(make_folder(config.run) if cluster.rank == 0 else Path())[0]
+    (folder / "logs").mkdir(parents=True, exist_ok=True)
+    config = _resolved(config, inputs.engine, cluster)
+    log.info(f"Writing to {folder}. The libraries' own output is in its logs/.")
+    log.info(
+        f"Loading {config.model.name} in {config.model.dtype} on {cluster.size} x "
+        f"{cluster.device.type}, sampling with {inputs.engine}."
+    )
+    order = DataOrder(len(inputs.train), config.data.shuffle, config.run.seed)
+    order.position = inputs.start.data_position
+    prompts = inputs.train + inputs.eval
+    categories = Categories([p.problem.category for p in prompts], config.metrics.max_categories)
+    reporter = Reporter(config, folder, inputs.codec, categories, inputs.console)
+
+    with ExitStack() as stack:
+        stack.enter_context(library_output_to(folder / "logs" / f"rank{cluster.rank}.log"))
+        engine = stack.enter_context(closing(_start_engine(config, inputs, cluster)))
+        if cluster.rank == 0:
+            (folder / "config.yaml").write_text(dump_config(config))
+            stack.enter_context(reporter.writing(inputs.start.step))
+        sampler = Sampler(engine, inputs.codec, inputs.grader, config.run.seed)
+        yield Run(config, folder, cluster, inputs, engine, sampler, order, reporter)
+
+
+def start_policy(run: Run) -> Policy:
+    """After the engine, which sizes its cache by the memory that is free."""
+    if run.config.rollout.sleep:
+        run.engine.sleep()
+    policy = Policy(run.config, run.cluster, run.inputs.codec.tokenizer)
+    if checkpoint := run.inputs.checkpoint:
+        policy.zero.load(checkpoint)
+        log.info(f"Going on after step {run.inputs.start.step}, from {checkpoint}.")
+    run.engine.sync(policy.model, policy.weights())
+    return policy
+
+
+def _start_engine(config: Config, inputs: Inputs, cluster: Cluster) -> Engine:
+    if inputs.engine == "vllm":
+        dtype = compute_dtype(config.model, cluster.device)
+        return VllmEngine(config, inputs.codec.model_config, dtype, inputs.max_len)
+    model = load_model(config.model, cluster.device)
+    return TransformersEngine(model, inputs.codec.tokenizer, cluster.device)
+
+
+def _resolved(config: Config, engine: str, cluster: Cluster) -> Config:
+    """The config that repeats this run in a new folder."""
+    tree = config.model_dump()
+    tree["model"]["dtype"] = str(compute_dtype(config.model, cluster.device)).split(".")[1]
+    tree["rollout"]["engine"] = engine
+    tree["run"] |= {"dir": None, "resume": False}
+    return Config.model_validate(tree)

@@ -1,0 +1,101 @@
+"""A transformers model as a function from a micro-batch to log-probs and entropies."""
+
+from enum import Enum
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+from transformers import AutoModelForCausalLM
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+from glassloop.configs.schema import ModelConfig
+from glassloop.errors import UserError
+from glassloop.trainer import attention
+from glassloop.trainer.head import ChunkedHead, read_logits
+from glassloop.trainer.packing import Packed
+
+
+class Route(Enum):
+    """The ways to compute the same numbers, fastest first."""
+
+    FLEX = "fast path: shared prompts on flex attention, chunked head"
+    SHARED = "fast path: shared prompts on masked SDPA, chunked head"
+    ROWS = "plain path: one row per sample, chunked head"
+    PLAIN = "plain path: the model's own forward pass, one row per sample"
+
+    @property
+    def shares_prompts(self) -> bool:
+        return self in (Route.FLEX, Route.SHARED)
+
+
+def compute_dtype(config: ModelConfig, device: torch.device) -> torch.dtype:
+    if config.dtype == "auto":
+        return torch.bfloat16 if device.type == "cuda" else torch.float32
+    return getattr(torch, config.dtype)
+
+
+def load_model(config: ModelConfig, device: torch.device) -> Any:
+    """The model in eval mode, where it stays: dropout would make two scoring passes differ."""
+    try:
+        model, report = AutoModelForCausalLM.from_pretrained(
+            config.name,
+            dtype=compute_dtype(config, device),
+            trust_remote_code=config.trust_remote_code,
+            output_loading_info=True,
+        )
+    except (OSError, ValueError) as error:
+        raise UserError(
+            f"Cannot load '{config.name}' as a causal language model: "
+            f"{str(error).strip().splitlines()[0]} Check model.name."
+        ) from None
+    if missing := sorted(report["missing_keys"]):
+        raise UserError(
+            f"'{config.name}' has no weights for {', '.join(missing[:3])}, which would start at "
+            "random. Set model.name to a whole causal language model."
+        )
+    if getattr(model.config.get_text_config(), "attn_logit_softcapping", None):
+        model.set_attn_implementation("eager")  # transformers' SDPA ignores the cap
+    return model.to(device).eval()
+
+
+class Scorer(nn.Module):
+    def __init__(self, model: Any, temperature: float, chunk: int) -> None:
+        super().__init__()
+        self.model = model
+        self.temperature = temperature
+        self.route = Route.PLAIN
+        self.head: ChunkedHead | None = None
+        self._chunk = chunk
+        self._own_attention = model.config._attn_implementation  # it has no public getter
+
+    def take(self, route: Route) -> None:
+        self.route, self.head = route, None
+        name = attention.NAME if route.shares_prompts else self._own_attention
+        self.model.set_attn_implementation(name)
+        if route is not Route.PLAIN:
+            cap = getattr(self.model.config.get_text_config(), "final_logit_softcapping", None)
+            self.head = ChunkedHead(self.model.get_output_embeddings(), cap, self._chunk)
+
+    def checkpoint_layers(self) -> None:
+        """transformers' own switch works only in training mode, which would turn dropout on."""
+        layers = [m for m in self.model.modules() if isinstance(m, GradientCheckpointingLayer)]
+        if not layers:
+            raise UserError("This model marks no layers: set train.gradient_checkpointing=false.")
+        for layer in layers:
+            layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)
+
+    def forward(self, batch: Packed) -> tuple[Tensor, Tensor]:
+        """The log-prob of each response token, and the entropy where it was predicted."""
+        inputs: dict[str, Any] = {"input_ids": batch.input_ids, "use_cache": False}
+        if self.route.shares_prompts:
+            inputs["position_ids"] = batch.positions
+            inputs["shared_prompts"] = attention.SharedPrompts(batch, self.route is Route.FLEX)
+        else:
+            inputs["attention_mask"] = (batch.positions >= 0).long()
+        if self.head is None:
+            logits = self.model(**inputs).logits.flatten(0, 1)[batch.predictors]
+            return read_logits(logits, batch.targets, self.temperature)
+        hidden = self.model.base_model(**inputs).last_hidden_state.flatten(0, 1)
+        return self.head(hidden.index_select(0, batch.predictors), batch.targets, self.temperature)

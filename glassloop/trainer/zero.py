@@ -1,0 +1,137 @@
+"""DeepSpeed. No other module imports it."""
+
+import math
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from glassloop.configs.schema import TrainConfig
+from glassloop.errors import UserError
+
+# Left alone, DeepSpeed may pick an accelerator that the rest of the run does not use.
+os.environ.setdefault("DS_ACCELERATOR", "cuda" if torch.cuda.is_available() else "cpu")
+
+import deepspeed
+
+# A private switch. Without it, start-up on a CPU compiles an all-reduce for over a minute.
+deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+
+_TAG = "zero"
+# The loss is scaled, and the optimizer built, on the assumption that these are ours.
+_FIXED_KEYS = {
+    "train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps",
+    "managed_gradient_accumulation", "optimizer", "scheduler", "fp16", "bf16",
+}  # fmt: skip
+
+
+def deepspeed_config(config: TrainConfig, dtype: torch.dtype) -> dict[str, Any]:
+    zero: dict[str, Any] = {"stage": config.zero_stage, "reduce_bucket_size": 50_000_000}
+    if config.offload_optimizer:
+        zero["offload_optimizer"] = {"device": "cpu", "pin_memory": torch.cuda.is_available()}
+    settings = {
+        "train_micro_batch_size_per_gpu": 1,
+        "gradient_accumulation_steps": 1,
+        "gradient_clipping": config.max_grad_norm,
+        "bf16": {"enabled": dtype == torch.bfloat16},
+        # Both default to bfloat16, in which a small gradient vanishes beside a large one.
+        "data_types": {"grad_accum_dtype": "fp32"},
+        "communication_data_type": "fp32",
+        "zero_optimization": zero,
+        "zero_force_ds_cpu_optimizer": False,  # torch's fused AdamW needs no compiler
+    }
+    return _merge(settings, config.deepspeed)
+
+
+def check_overrides(config: TrainConfig) -> None:
+    if fixed := sorted(_FIXED_KEYS & config.deepspeed.keys()):
+        raise UserError(
+            f"glassloop sets train.deepspeed.{fixed[0]} itself. Remove it, and use model.dtype, "
+            "train.micro_batch_tokens, train.lr or train.schedule."
+        )
+    try:
+        deepspeed.DeepSpeedConfig(deepspeed_config(config, torch.float32))
+    except (ValueError, AssertionError, TypeError, AttributeError) as error:
+        raise UserError(f"DeepSpeed refuses train.deepspeed. Correct this:\n{error}") from None
+
+
+class ZeroModel:
+    """A module and its AdamW, sharded over the ranks. Every rank must make the same calls."""
+
+    def __init__(self, module: nn.Module, config: TrainConfig, dtype: torch.dtype) -> None:
+        parameters = [p for p in module.parameters() if p.requires_grad]
+        groups = [
+            {"params": [p for p in parameters if p.ndim > 1], "weight_decay": config.weight_decay},
+            {"params": [p for p in parameters if p.ndim <= 1], "weight_decay": 0.0},
+        ]
+        optimizer = torch.optim.AdamW(groups, config.lr, config.betas, config.eps, fused=True)
+        self.engine, *_ = deepspeed.initialize(
+            model=module, optimizer=optimizer, config=deepspeed_config(config, dtype)
+        )
+        self.parameter_groups = len(optimizer.param_groups)
+
+    def __call__(self, batch: Any) -> Any:
+        return self.engine(batch)
+
+    def expect_backward(self, last: bool) -> None:
+        """Call before each forward pass that will have a backward one; `last` ends the sum."""
+        self.engine.set_gradient_accumulation_boundary(last)
+
+    def backward(self, loss: Tensor) -> None:
+        """Add this rank's share of the step's loss. DeepSpeed averages over ranks; we want a sum."""
+        self.engine.backward(loss * self.engine.dp_world_size, scale_wrt_gas=False)
+
+    def step(self, lr: float) -> float | None:
+        """Update the weights. The gradient's norm before clipping; None if it was not finite."""
+        for group in self.engine.optimizer.param_groups:
+            group["lr"] = lr
+        self.engine.step()
+        if not self.engine.was_step_applied():
+            return None
+        norm = float(self.engine.get_global_grad_norm())
+        if not math.isfinite(norm):
+            raise RuntimeError("DeepSpeed applied a gradient that is not finite.")
+        return norm
+
+    def weights(self, module: nn.Module) -> Iterator[tuple[str, Tensor]]:
+        """Each whole tensor in turn. A tied one comes once."""
+        sharded = self.engine.zero_optimization_partition_weights()
+        for name, parameter in module.named_parameters():
+            with deepspeed.zero.GatheredParameters([parameter], enabled=sharded):
+                tensor = parameter.detach().clone() if sharded else parameter.detach()
+            yield name, tensor
+
+    def save(self, folder: Path) -> None:
+        self.engine.save_checkpoint(str(folder), tag=_TAG, save_latest=False)
+
+    def load(self, folder: Path) -> None:
+        if self.engine.load_checkpoint(str(folder), tag=_TAG)[0] is None:
+            raise UserError(f"{folder} holds no weights. Resume from another checkpoint.")
+
+
+def freeze(module: nn.Module, config: TrainConfig, dtype: torch.dtype) -> nn.Module:
+    """A module that only scores: sharded at ZeRO 3, else whole on each rank."""
+    module.requires_grad_(False)
+    settings = deepspeed_config(config, dtype)
+    if settings["zero_optimization"]["stage"] < 3:
+        return module
+    settings["zero_optimization"].pop("offload_optimizer", None)
+    return deepspeed.initialize(model=module, config=settings)[0]
+
+
+def read_master_weights(folder: Path) -> dict[str, Tensor]:
+    """A checkpoint's float32 weights, whatever the stage and the number of ranks that wrote it."""
+    from deepspeed.utils.zero_to_fp32 import get_fp32_state_dict_from_zero_checkpoint
+
+    return get_fp32_state_dict_from_zero_checkpoint(str(folder), tag=_TAG)
+
+
+def _merge(base: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
+    merged = dict(base)
+    for key, value in overrides.items():
+        nested = isinstance(value, dict) and isinstance(base.get(key), dict)
+        merged[key] = _merge(base[key], value) if nested else value
+    return merged

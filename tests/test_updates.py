@@ -1,0 +1,269 @@
+"""Real DeepSpeed against plain PyTorch. test_ranks.py runs this file again on two ranks."""
+
+import numpy as np
+import pytest
+import torch
+from deepspeed.utils import safe_get_full_fp32_param, safe_get_full_optimizer_state
+from plain import PlainTrainer
+from tiny import configure, make_groups, make_tokenizer, open_model, plain_scores
+
+from glassloop.metrics.batch import batch_of
+from glassloop.metrics.families import METRICS
+from glassloop.metrics.metric import evaluate
+from glassloop.metrics.splits import Categories
+from glassloop.trainer.checkpoints import State, export, save_checkpoint, save_model
+from glassloop.trainer.clock import Clock
+from glassloop.trainer.policy import Policy
+
+pytestmark = pytest.mark.slow
+stages = pytest.mark.parametrize("stage", [1, 2, 3])
+
+# With a group that has no gradient, and one sample without it inside a group that has.
+ADVANTAGES = [[1.0, -0.5, -0.5, 0.3], [0.0, 0.0, 0.0], [0.7, 0.0, -1.4], [-1.0, 1.0]]
+BASE = ["train.lr=1e-3", "train.max_grad_norm=0", "rollout.temperature=0.7"]
+# Far above rounding noise, which Adam would otherwise turn into whole steps.
+SMOOTH = "train.eps=1e-4"
+
+
+def start(cluster, model, *overrides):
+    config = configure(model, *BASE, "train.head_chunk_tokens=7", *overrides)
+    return Policy(config, cluster, make_tokenizer()), PlainTrainer(config)
+
+
+def update(policy, groups, step=1):
+    return policy.update(groups, step, Clock(policy.cluster))
+
+
+def flat(tensors):
+    return torch.cat([tensor.detach().double().flatten() for tensor in tensors])
+
+
+def first_gradient(policy):
+    """After one update, Adam's first moment is (1 - beta1) times the gradient."""
+    moments = [safe_get_full_optimizer_state(p, "exp_avg") for p in policy.model.parameters()]
+    return flat(moments) / (1 - policy.config.train.betas[0])
+
+
+def masters(policy):
+    return flat(safe_get_full_fp32_param(p) for p in policy.model.parameters())
+
+
+def error(found, expected):
+    return float((found - expected).norm() / expected.norm())
+
+
+def assert_plain_gradient(policy, plain, groups):
+    facts = update(policy, groups)
+    loss, norm = plain.step(groups)
+    assert error(first_gradient(policy), flat(p.grad for p in plain.model.parameters())) < 2e-5
+    assert facts["loss"] == pytest.approx(loss, abs=1e-5)
+    assert facts["grad_norm"] == pytest.approx(norm, rel=1e-4)
+
+
+@stages
+@pytest.mark.parametrize("budget", [1, 30, 4096])
+@pytest.mark.parametrize("fast", ["true", "false"])
+def test_gradient_does_not_depend_on_path_or_split(cluster, models, stage, budget, fast):
+    """Traps 1 and 13. The model has dropout, and its samples end on the pad id."""
+    settings = f"train={{zero_stage: {stage}, micro_batch_tokens: {budget}, fast_path: {fast}}}"
+    policy, plain = start(cluster, models(), settings)
+    assert policy.route.shares_prompts == (fast == "true")
+    assert_plain_gradient(policy, plain, make_groups(ADVANTAGES))
+
+
+@stages
+@pytest.mark.parametrize("option", ["gradient_checkpointing", "offload_optimizer"])
+def test_memory_options_keep_the_gradient(cluster, models, stage, option):
+    settings = f"train={{zero_stage: {stage}, micro_batch_tokens: 30, {option}: true}}"
+    assert_plain_gradient(*start(cluster, models("untied"), settings), make_groups(ADVANTAGES))
+
+
+def test_gradient_checkpointing_runs_each_layer_again(cluster, models):
+    policy, _ = start(cluster, models(), "train.gradient_checkpointing=true")
+    calls = []
+    policy.model.model.layers[0].self_attn.register_forward_pre_hook(lambda *_: calls.append(1))
+    update(policy, make_groups([[1.0, -1.0]]))
+    assert len(calls) == 3  # forward, again for backward, and update_kl
+
+
+@stages
+def test_signal_in_the_first_micro_batch_alone_survives(cluster, models, stage):
+    """Trap 2. The longest sample goes first, and the later ones add next to nothing."""
+    groups = make_groups([[1e-9] * 6], seed=1)
+    max(groups[0].trajectories, key=lambda t: len(t.response_ids)).advantage = 1.0
+    settings = f"train={{zero_stage: {stage}, micro_batch_tokens: 1}}"
+    assert_plain_gradient(*start(cluster, models(), settings), groups)
+
+
+@stages
+@pytest.mark.parametrize("advantages", [[[1.0]], [[1.0, -1.0, 0.5], [0.0]], [[1.0, -1.0, 0.5]]])
+def test_ranks_with_unequal_work_stay_in_step(cluster, models, stage, advantages):
+    """Trap 3, for the policy's passes and the reference's."""
+    for kl in (0, 0.1):
+        settings = (
+            f"train={{zero_stage: {stage}, micro_batch_tokens: 1}}",
+            f"objective.kl_coef={kl}",
+        )
+        assert_plain_gradient(*start(cluster, models(), *settings), make_groups(advantages))
+
+
+@pytest.mark.parametrize(
+    ("stage", "objective"),
+    [
+        (1, "{clip_low: 0.1, clip_high: 0.28, dual_clip: 1.2, mask_truncated: true}"),
+        (2, "{aggregation: fixed_length, importance: none, kl_coef: 0.5, kl_estimator: k1}"),
+        (3, "{ratio: sequence, aggregation: sequence_mean, clip_low: 0.05}"),
+        (1, "{importance: sequence, kl_coef: 0.5, kl_estimator: k2, policy_weight: 0.5}"),
+        (2, "{importance_mode: mask, entropy_coef: 0.1}"),
+        (3, "{kl_coef: 0.5, entropy_coef: 0.1, mask_truncated: true, aggregation: sequence_mean}"),
+    ],
+)
+def test_several_steps_of_several_updates_follow_plain_pytorch(cluster, models, stage, objective):
+    train = f"train={{zero_stage: {stage}, updates_per_step: 2, lr: 3e-3, weight_decay: 0.1}}"
+    settings = train, f"objective={objective}", "train.max_grad_norm=0.5", SMOOTH
+    policy, plain = start(cluster, models(), "train.micro_batch_tokens=30", *settings)
+    before = masters(policy)
+    for step in (1, 2):
+        groups = make_groups(ADVANTAGES, seed=step)
+        facts = update(policy, groups, step)
+        loss, norm = plain.step(groups)
+        assert (facts["loss"], facts["grad_norm"]) == pytest.approx(
+            (loss, norm), rel=1e-3, abs=1e-5
+        )
+    assert error(masters(policy) - before, flat(plain.model.parameters()) - before) < 1e-3
+    late = groups[-1].trajectories[0].tokens
+    assert np.abs(late["logprobs"] - late["old_logprobs"]).max() > 0.01  # the ratio was not 1
+
+
+@stages
+def test_bfloat16_tracks_float32_at_a_small_learning_rate(cluster, models, tmp_path, stage):
+    """Trap 4. Fifty steps of 1e-6 are below bfloat16's resolution at these weights."""
+    open_model(models(), torch.bfloat16).save_pretrained(tmp_path)
+    changes = []
+    for dtype in ("float32", "bfloat16"):
+        settings = f"train={{zero_stage: {stage}, lr: 1e-6}}", "metrics.update_kl_samples=0"
+        policy, _ = start(cluster, tmp_path, f"model.dtype={dtype}", *settings)
+        assert policy.route.shares_prompts and policy.model.dtype == getattr(torch, dtype)
+        before = masters(policy)
+        for step in range(1, 51):
+            update(policy, make_groups([[1.0, -1.0]], seed=step % 5), step)
+        changes.append(masters(policy) - before)
+    assert error(changes[1], changes[0]) < 0.1
+
+
+@stages
+@pytest.mark.parametrize("offload", ["false", "true"])
+def test_bfloat16_gradients_are_summed_in_float32(cluster, models, stage, offload):
+    """Trap 4. In bfloat16, a thousandth added to 1 is lost every time."""
+    gradients = []
+    for small in (0.0, 1e-3):
+        (group,) = make_groups([[1.0] * 101])
+        for trajectory in group.trajectories:
+            trajectory.response_ids, trajectory.loss_mask = np.int32([1, 2]), np.ones(2, bool)
+            trajectory.rollout_logprobs = np.zeros(2, np.float32)
+            trajectory.advantage = small if trajectory.repetition_id else 1.0
+        train = (
+            f"train={{zero_stage: {stage}, micro_batch_tokens: 1, offload_optimizer: {offload}}}"
+        )
+        policy, _ = start(
+            cluster, models(), "model.dtype=bfloat16", "objective.importance=none", train
+        )
+        update(policy, [group])
+        gradients.append(first_gradient(policy))
+    assert float(gradients[1].norm() / gradients[0].norm()) == pytest.approx(1.1, abs=0.005)
+
+
+def test_dropout_is_off_in_every_pass(cluster, models):
+    """Trap 5."""
+    settings = (
+        "objective.kl_coef=1",
+        "train={updates_per_step: 2, lr: 0, gradient_checkpointing: true}",
+    )
+    policy, _ = start(cluster, models("gpt2"), *settings)
+    groups = make_groups(ADVANTAGES)
+    assert update(policy, groups)["kl_loss"] == pytest.approx(0, abs=1e-9)
+    for tokens in (t.tokens for group in groups for t in group.trajectories):
+        assert tokens["logprobs"] == pytest.approx(tokens["old_logprobs"], abs=1e-5)
+
+
+@stages
+def test_a_step_with_no_gradient_leaves_the_weights_alone(cluster, models, stage):
+    policy, _ = start(cluster, models(), f"train.zero_stage={stage}", "train.weight_decay=0.1")
+    update(policy, make_groups(ADVANTAGES))  # gives Adam momentum
+    before, groups = masters(policy), make_groups([[0.0, 0.0]])
+    facts = update(policy, groups, 2)
+    assert torch.equal(masters(policy), before)
+    assert (facts["skipped_updates"], facts["update_kl"]) == (1, 0)
+    assert "training_flops" not in facts and "entropy" in groups[0].trajectories[0].tokens
+
+
+@stages
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_gradient_that_is_not_finite_is_dropped_and_counted(cluster, models, stage, dtype):
+    settings = f"train.zero_stage={stage}", f"model.dtype={dtype}"
+    (policy, _), (untouched, _) = (start(cluster, models(), *settings) for _ in range(2))
+    facts = update(policy, make_groups([[float("nan"), 1.0]]))
+    assert (facts["nonfinite_updates"], facts["grad_norm"]) == (1, None)
+    for each in (policy, untouched):
+        update(each, make_groups(ADVANTAGES))
+    assert torch.equal(masters(policy), masters(untouched))
+
+
+def test_update_kl_is_k3_from_old_to_the_new_weights(cluster, models):
+    policy, plain = start(cluster, models(), "metrics.update_kl_samples=99", SMOOTH)
+    groups = make_groups(ADVANTAGES)
+    found = update(policy, groups)["update_kl"]
+    plain.step(groups)
+    old, new = (
+        flat(
+            plain_scores(m, g.prompt_ids, t.response_ids, 0.7)[0]
+            for g in groups
+            for t in g.trajectories
+        )
+        for m in (plain.reference, plain.model)
+    )
+    assert found == pytest.approx(float(((new - old).exp() - (new - old) - 1).mean()), rel=1e-3)
+
+
+@pytest.mark.parametrize("budget", [1, 4096])
+def test_metrics_of_a_fixed_batch_do_not_depend_on_ranks_or_split(cluster, models, budget):
+    """Trap 23. However many ranks there are, the row is that of one plain pass."""
+    policy, plain = start(cluster, models(), f"train.micro_batch_tokens={budget}")
+    trained, scored = make_groups(ADVANTAGES), make_groups(ADVANTAGES)
+    update(policy, trained)
+    for group in scored:
+        for t in group.trajectories:
+            scores = plain_scores(plain.model, group.prompt_ids, t.response_ids, 0.7)
+            logprobs, entropy = (values.detach().numpy() for values in scores)
+            t.tokens = {"logprobs": logprobs, "old_logprobs": logprobs, "entropy": entropy}
+    found, expected = (
+        evaluate(METRICS, batch_of(groups, policy.config.objective, 100), Categories("ab", 5))
+        for groups in (trained, scored)
+    )
+    assert len(expected) > 300
+    assert found == pytest.approx(expected, rel=1e-4, abs=1e-5)
+
+
+@stages
+@pytest.mark.parametrize(("kind", "dtype"), [("llama", "bfloat16"), ("untied", "float32")])
+def test_checkpoints_resume_and_export(cluster, models, tmp_path, stage, kind, dtype):
+    """Trap 10, for saving: tied and untied heads come back as they were trained."""
+    folder = cluster.gather(tmp_path)[0]
+    settings = f"train.zero_stage={stage}", f"model.dtype={dtype}"
+    (policy, _), (resumed, _) = (start(cluster, models(kind), *settings) for _ in range(2))
+    update(policy, make_groups(ADVANTAGES))
+    save_checkpoint(policy, make_tokenizer(), State(1, 4, cluster.size, stage), folder)
+    save_model(policy, make_tokenizer(), folder / "model")
+    cluster.gather(None)
+
+    export(folder / "checkpoints/step_000001", tmp_path / "exported", "float32")
+    exported, final = open_model(tmp_path / "exported"), open_model(folder / "model")
+    assert torch.equal(flat(exported.parameters()), masters(policy))
+    assert torch.equal(flat(final.parameters()), flat(tensor for _, tensor in policy.weights()))
+    for model in (exported, final):
+        assert (model.lm_head.weight is model.model.embed_tokens.weight) == (kind == "llama")
+
+    resumed.zero.load(folder / "checkpoints/step_000001")
+    for each in (policy, resumed):
+        update(each, make_groups(ADVANTAGES, seed=2), 2)
+    assert torch.equal(masters(resumed), masters(policy))
