@@ -16,7 +16,7 @@ def sample_losses(cur, old, roll, ref, entropy, advantage, o):
             loss = ratio * 0 - o.dual_clip * advantage
 
         weight = float(
-            np.exp((old - roll).sum() if o.importance == "sequence" else old[t] - roll[t])
+            torch.exp((old - roll).sum() if o.importance == "sequence" else old[t] - roll[t])
         )
         low = 1 / o.importance_max if o.importance_min is None else o.importance_min
         if o.importance == "none":

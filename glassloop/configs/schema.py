@@ -1,8 +1,16 @@
 """Every setting, with its default and its meaning. docs/configuration.md is generated from it."""
 
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, get_args
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
 
 
 def _listed(value: Any) -> Any:
@@ -21,6 +29,14 @@ class Section(BaseModel):
         coerce_numbers_to_str=True,
         use_attribute_docstrings=True,
     )
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _true_is_no_number(cls, value: Any, info: ValidationInfo) -> Any:
+        kind = cls.model_fields[info.field_name or ""].annotation
+        if isinstance(value, bool) and {int, float} & {kind, *get_args(kind)}:
+            raise ValueError("it should be a number")
+        return value
 
 
 class ModelConfig(Section):
@@ -83,8 +99,8 @@ class RolloutConfig(Section):
     """Responses in a group."""
     max_new_tokens: int = Field(256, ge=1)
     """The longest response."""
-    # vLLM silently raises a lower temperature to 0.01, which the trainer would not follow.
-    temperature: float = Field(1.0, ge=0.01)
+    # vLLM's range. It silently raises a lower one, which the trainer would not follow.
+    temperature: float = Field(1.0, ge=0.01, le=2)
     """Used for sampling and for the trainer's log-probs alike."""
     top_p: float = Field(1.0, gt=0, le=1)
     """Sample from the likeliest tokens that hold this much probability."""
@@ -193,7 +209,7 @@ class TrainConfig(Section):
 class EvalConfig(Section):
     samples_per_prompt: int = Field(1, ge=1)
     """Responses to each validation prompt."""
-    temperature: float | None = Field(None, ge=0)
+    temperature: float | None = Field(None, ge=0, le=2)
     """0 is greedy. Unset: greedy for one sample, `rollout.temperature` for several."""
     top_p: float = Field(1.0, gt=0, le=1)
     """As `rollout.top_p`."""

@@ -70,7 +70,7 @@ class VllmEngine:
         try:
             with _keeping_variables("LD_PRELOAD", "LOCAL_WORLD_SIZE"):
                 self.llm = self._vllm.LLM(**args | config.rollout.engine_args)
-        except (ValueError, RuntimeError) as error:
+        except Exception as error:  # it refuses models and settings with errors of any type
             traceback.print_exc()  # to the run's log
             raise UserError(
                 f"vLLM cannot start with {config.model.name}: {error!s:.600}\nCheck the model, "

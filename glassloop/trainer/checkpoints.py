@@ -2,8 +2,7 @@
 
 import json
 import shutil
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -41,65 +40,60 @@ def read_state(checkpoint: Path) -> State:
 
 
 def save_checkpoint(policy: "Policy", tokenizer: Any, state: State, run_folder: Path) -> None:
+    """A transformers model of the master weights, with DeepSpeed's shards and the state."""
     target = run_folder / "checkpoints" / f"step_{state.step:06d}"
-    if policy.cluster.rank == 0:
-        shutil.rmtree(_partial(target), ignore_errors=True)
-    policy.cluster.gather(None)
+    _write_model(policy, policy.zero.master_weights(policy.model), tokenizer, _partial(target))
     policy.zero.save(_partial(target))
     policy.cluster.gather(None)
     if policy.cluster.rank == 0:
-        for part in (policy.model.config, policy.model.generation_config, tokenizer):
-            part.save_pretrained(_partial(target))
         (_partial(target) / "state.json").write_text(json.dumps(asdict(state)))
-        _partial(target).rename(target)
+        _publish(target)
 
 
 def save_model(policy: "Policy", tokenizer: Any, target: Path) -> None:
     """The weights as the engine last had them, in the dtype of training."""
-    leader = policy.cluster.rank == 0
-    weights = {name: tensor.to("cpu", copy=True) for name, tensor in policy.weights() if leader}
-    if leader:
-        with _appearing_whole(target) as folder:
-            policy.model.save_pretrained(folder, state_dict=weights)
-            tokenizer.save_pretrained(folder)
+    _write_model(policy, policy.weights(), tokenizer, _partial(target))
+    if policy.cluster.rank == 0:
+        _publish(target)
 
 
 def export(checkpoint: Path, target: Path, dtype: str) -> None:
-    """A checkpoint's master weights as a transformers model."""
+    """A checkpoint's model alone, without the optimizer."""
     read_state(checkpoint)
     if target.exists() and (target.is_file() or any(target.iterdir())):
         raise UserError(f"{target} is not empty. Name a new folder.")
-    from transformers import (
-        MODEL_FOR_CAUSAL_LM_MAPPING,
-        AutoConfig,
-        AutoTokenizer,
-        GenerationConfig,
-    )
+    from safetensors import SafetensorError
+    from transformers import AutoModelForCausalLM, AutoTokenizer
 
-    from glassloop.trainer.zero import read_master_weights
+    try:
+        model = AutoModelForCausalLM.from_pretrained(
+            checkpoint, dtype=dtype, trust_remote_code=False
+        )
+        tokenizer = AutoTokenizer.from_pretrained(checkpoint, trust_remote_code=False)
+    except (SafetensorError, ValueError) as error:
+        raise UserError(f"Cannot read the model in {checkpoint}: {error}") from None
+    model.save_pretrained(target)
+    tokenizer.save_pretrained(target)
 
-    # The trained module holds the model under `model`, and its head a second time under `head`.
-    stored = read_master_weights(checkpoint)
-    weights = {k.removeprefix("model."): v for k, v in stored.items() if k.startswith("model.")}
-    config = AutoConfig.from_pretrained(checkpoint)
-    model, report = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)].from_pretrained(
-        None, config=config, state_dict=weights, dtype=dtype, output_loading_info=True
-    )
-    if missing := sorted(report["missing_keys"]):
-        raise UserError(f"{checkpoint} is damaged: it lacks {missing[0]}. Export another one.")
-    model.generation_config = GenerationConfig.from_pretrained(checkpoint)
-    with _appearing_whole(target.resolve()) as folder:
-        model.save_pretrained(folder)
-        AutoTokenizer.from_pretrained(checkpoint).save_pretrained(folder)
+
+def _write_model(
+    policy: "Policy", tensors: Iterable[tuple[str, Any]], tokenizer: Any, folder: Path
+) -> None:
+    """Every rank takes part in gathering the tensors, and the first writes them."""
+    leader = policy.cluster.rank == 0
+    weights = {name: tensor.to("cpu", copy=True) for name, tensor in tensors if leader}
+    if leader:
+        shutil.rmtree(folder, ignore_errors=True)
+        policy.model.save_pretrained(folder, state_dict=weights)
+        tokenizer.save_pretrained(folder)
+    policy.cluster.gather(None)
 
 
 def _partial(target: Path) -> Path:
     return target.with_name(f".{target.name}.partial")
 
 
-@contextmanager
-def _appearing_whole(target: Path) -> Iterator[Path]:
-    shutil.rmtree(_partial(target), ignore_errors=True)
-    yield _partial(target)
+def _publish(target: Path) -> None:
+    """A folder gets its name only when it is whole."""
     shutil.rmtree(target, ignore_errors=True)
     _partial(target).rename(target)

@@ -7,14 +7,13 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from glassloop.configs.schema import Config
 from glassloop.trainer.clock import Clock
 from glassloop.trainer.cluster import Cluster
 from glassloop.trainer.hardware import forward_flops
-from glassloop.trainer.objectives import Tokens, kl_estimate, sample_weights, token_losses
+from glassloop.trainer.objectives import Tokens, sample_weights, token_losses
 from glassloop.trainer.packing import Sample, to_device
 from glassloop.trainer.passes import Objective, Passes, Scores
 from glassloop.trainer.probe import choose_route
@@ -192,10 +191,9 @@ class _Step:
         chosen = [self.samples[i * len(self.samples) // count] for i in range(count)]
         with self.clock("update_kl"):
             scores = self.policy.passes.run(self.policy.zero, chosen)
-        pairs = [
-            np.stack([t.tokens["old_logprobs"], scores.logprobs[sample.index]])[:, t.loss_mask]
-            for sample in chosen
-            for t in [self.trajectories[sample.index]]
-        ]
-        old, new = torch.from_numpy(np.concatenate(pairs, axis=1)).double()
-        return float(kl_estimate(old, new, "k3").mean())
+        moves = []
+        for index, logprobs in scores.logprobs.items():
+            trajectory = self.trajectories[index]
+            moves.append((logprobs - trajectory.tokens["old_logprobs"])[trajectory.loss_mask])
+        u = np.concatenate(moves, dtype=np.float64)
+        return float(np.mean(np.expm1(u) - u))

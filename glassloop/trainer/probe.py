@@ -6,11 +6,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from glassloop.trainer.packing import Sample, pack
+from glassloop.trainer.packing import Row, Sample, pack
 from glassloop.trainer.scorer import Route, Scorer
 
-# The largest mean gap in log-prob that rounding explains.
-TOLERANCE = {torch.float32: 1e-4, torch.bfloat16: 0.1}
+# The largest mean gap in log-prob that rounding explains: in the head alone, and in all layers.
+TOLERANCE = {torch.float32: (1e-4, 1e-4), torch.bfloat16: (0.02, 0.1)}
 # Real text, because a trained model's rounding errors are much larger on noise.
 TEXT = (
     "A baker makes 24 loaves in the morning and 18 in the afternoon. She sells each loaf for 3 "
@@ -28,15 +28,18 @@ def choose_route(scorer: Scorer, tokenizer: Any) -> tuple[Route, str]:
         [Sample(0, "", text[:prompt], text[prompt + i :][:size]) for i, size in enumerate(sizes)]
         for prompt, sizes in SHAPES
     ]
-    expected = _logprobs(scorer, Route.PLAIN, groups)
+    with torch.no_grad():
+        expected = _logprobs(scorer, Route.PLAIN, groups)
 
     def fault(route: Route) -> str:
         try:
-            gap = float((_logprobs(scorer, route, groups) - expected).abs().mean())
+            found, leaks = _with_leak_check(scorer, route, groups)
         except Exception as error:  # whatever the model cannot do, the next route may serve
             return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
-        agrees = gap <= TOLERANCE[scorer.model.dtype]
-        return "" if agrees else f"log-probs differ from the model's own by {gap:.2g}"
+        gap = float((found - expected).abs().mean())
+        if not gap <= TOLERANCE[scorer.model.dtype][route.shares_prompts]:
+            return f"log-probs differ from the model's own by {gap:.2g}"
+        return "one response affects the next" if leaks else ""
 
     if reason := fault(Route.ROWS):
         return Route.PLAIN, f"its head is not a plain linear layer ({reason})"
@@ -53,8 +56,24 @@ def choose_route(scorer: Scorer, tokenizer: Any) -> tuple[Route, str]:
     return Route.FLEX, ""
 
 
-@torch.no_grad()
-def _logprobs(scorer: Scorer, route: Route, groups: list[list[Sample]]) -> Tensor:
+def _with_leak_check(scorer: Scorer, route: Route, groups: list[Row]) -> tuple[Tensor, bool]:
+    """The log-probs, and whether later samples have a gradient at the first response's tokens.
+
+    That gradient is exactly 0 in any precision, whereas bfloat16 hides a small gap in its noise.
+    """
+    if not route.shares_prompts:
+        with torch.no_grad():
+            return _logprobs(scorer, route, groups), False
+    embedded: list[Tensor] = []
+    embedding = scorer.model.get_input_embeddings()
+    with embedding.register_forward_hook(lambda _, __, output: embedded.append(output)):
+        logprobs = _logprobs(scorer, route, groups)
+    first = groups[0][0]
+    (gradient,) = torch.autograd.grad(logprobs[len(first.response_ids) :].sum(), embedded[0])
+    return logprobs.detach(), bool(gradient[0, len(first.prompt_ids) :][: first.fed].any())
+
+
+def _logprobs(scorer: Scorer, route: Route, groups: list[Row]) -> Tensor:
     scorer.take(route)
     rows = groups if route.shares_prompts else [[sample] for row in groups for sample in row]
     # At temperature 1: a low one would magnify the rounding.

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from glassloop.configs.schema import TrainConfig
-from glassloop.errors import UserError
+from glassloop.errors import UserError, did_you_mean
 
 # Left alone, DeepSpeed may pick an accelerator that the rest of the run does not use.
 os.environ.setdefault("DS_ACCELERATOR", "cuda" if torch.cuda.is_available() else "cpu")
@@ -53,9 +53,16 @@ def check_overrides(config: TrainConfig) -> None:
             "train.micro_batch_tokens, train.lr or train.schedule."
         )
     try:
-        deepspeed.DeepSpeedConfig(deepspeed_config(config, torch.float32))
+        parsed = deepspeed.DeepSpeedConfig(deepspeed_config(config, torch.float32))
     except (ValueError, AssertionError, TypeError, AttributeError) as error:
         raise UserError(f"DeepSpeed refuses train.deepspeed. Correct this:\n{error}") from None
+    if parsed.zero_optimization_stage != config.zero_stage:
+        raise UserError("Set the stage with train.zero_stage, not in train.deepspeed.")
+    # DeepSpeed checks the keys inside a section, but ignores an unknown one at the top.
+    known = {value for value in vars(deepspeed.runtime.config).values() if isinstance(value, str)}
+    for key in config.deepspeed:
+        if key not in known and (hint := did_you_mean(key, known, 0.85)):
+            raise UserError(f"DeepSpeed would ignore train.deepspeed.{key}.{hint}")
 
 
 class ZeroModel:
@@ -104,6 +111,11 @@ class ZeroModel:
                 tensor = parameter.detach().clone() if sharded else parameter.detach()
             yield name, tensor
 
+    def master_weights(self, module: nn.Module) -> Iterator[tuple[str, Tensor]]:
+        """The same in float32, from the optimizer's shards."""
+        for name, parameter in module.named_parameters():
+            yield name, deepspeed.utils.safe_get_full_fp32_param(parameter)
+
     def save(self, folder: Path) -> None:
         self.engine.save_checkpoint(str(folder), tag=_TAG, save_latest=False)
 
@@ -120,13 +132,6 @@ def freeze(module: nn.Module, config: TrainConfig, dtype: torch.dtype) -> nn.Mod
         return module
     settings["zero_optimization"].pop("offload_optimizer", None)
     return deepspeed.initialize(model=module, config=settings)[0]
-
-
-def read_master_weights(folder: Path) -> dict[str, Tensor]:
-    """A checkpoint's float32 weights, whatever the stage and the number of ranks that wrote it."""
-    from deepspeed.utils.zero_to_fp32 import get_fp32_state_dict_from_zero_checkpoint
-
-    return get_fp32_state_dict_from_zero_checkpoint(str(folder), tag=_TAG)
 
 
 def _merge(base: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:

@@ -1,0 +1,115 @@
+"""Setting up whole runs of a tiny model, and reading what they leave."""
+
+import json
+import os
+import struct
+import subprocess
+import sys
+
+import pyarrow.parquet as pq
+from wandb.proto.wandb_internal_pb2 import Record
+
+# Categories that could collide with a key's other parts.
+CATEGORIES = ["geometry", "a/b", "correct", "数学"]
+REWARD = """
+import time
+
+def vowels(response, answer, row):
+    if row.get("trouble") == "raise":
+        raise ValueError("no gold")
+    if row.get("trouble") == "hang":
+        time.sleep(60)
+    if "trouble" in row:
+        return {"nan": float("nan"), "none": None}.get(row["trouble"], row["trouble"])
+    count = sum(map(response.lower().count, "aeiou"))
+    return {"reward": min(count, 2) / 2, "pred": str(count), "vowels": count}
+"""
+
+
+def write_task(folder, rows=None):
+    """Files for a task that a random model sometimes solves, and the overrides that name them."""
+    rows = rows or [
+        {"prompt": f"Row {i}" + "?" * i, "answer": i, "category": CATEGORIES[i % 4]}
+        for i in range(12)
+    ]
+    held_out = [{"prompt": f"Held {i}", "category": CATEGORIES[i % 2]} for i in range(5)]
+    for name, content in (("rows", rows), ("held", held_out)):
+        (folder / f"{name}.jsonl").write_text("\n".join(map(json.dumps, content)))
+    (folder / "reward.py").write_text(REWARD)
+    return [
+        f"data.train={folder}/rows.jsonl",
+        f"data.eval={folder}/held.jsonl",
+        f"reward={{name: '{folder}/reward.py:vowels', workers: 1}}",
+        "rollout={prompts_per_step: 5, samples_per_prompt: 4, max_new_tokens: 24, temperature: 1.3}",
+        "train={steps: 4, lr: 3e-3}",
+    ]
+
+
+def torchrun(*arguments, ranks=2, timeout=900):
+    """Runs a module on loopback. On a timeout, torchrun is told to end its ranks."""
+    command = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}"]
+    command += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
+    with subprocess.Popen(
+        [*command, "-m", *map(str, arguments)],
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        env=environment,
+    ) as process:
+        try:
+            output, _ = process.communicate(timeout=timeout)
+        finally:
+            process.terminate()
+    assert process.returncode == 0, output[-6000:]
+    return output
+
+
+def read_rows(folder):
+    return [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
+
+
+def read_steps(folder):
+    """Each step's lines as one."""
+    steps = {}
+    for row in read_rows(folder):
+        steps.setdefault(row["step"], {}).update(row)
+    return steps
+
+
+def untimed(steps):
+    return {
+        step: {key: value for key, value in row.items() if not key.startswith(("timing", "perf"))}
+        for step, row in steps.items()
+    }
+
+
+def read_samples(folder, step, kind="trajectories"):
+    return pq.read_table(folder / kind / f"step_{step:06d}.parquet").to_pylist()
+
+
+def wandb_records(folder):
+    """The records of the offline runs: chunks with a 7-byte header, in blocks of 32 KiB."""
+    for path in sorted(folder.glob("wandb/offline-run-*/run-*.wandb")):
+        data, at, pending = path.read_bytes(), 7, b""
+        while at + 7 <= len(data):
+            if (left := -at % 32768) and left < 7:
+                at += left
+                continue
+            _, size, kind = struct.unpack_from("<IHB", data, at)
+            pending += data[at + 7 : at + 7 + size]
+            at += 7 + size
+            if kind in (1, 4):
+                yield Record.FromString(pending)
+                pending = b""
+
+
+def wandb_history(folder):
+    return [
+        {
+            item.key or ".".join(item.nested_key): json.loads(item.value_json)
+            for item in record.history.item
+        }
+        for record in wandb_records(folder)
+        if record.HasField("history")
+    ]

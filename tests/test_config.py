@@ -1,0 +1,155 @@
+"""The config loader, and the command's answer to each kind of mistake."""
+
+import subprocess
+import sys
+
+import pytest
+import yaml
+from hypothesis import given
+from hypothesis import strategies as st
+
+from glassloop import Config, UserError, load_config
+from glassloop.configs.loader import RECIPES, dump_config
+from glassloop.scripts.cli import main
+
+
+def test_override_values_are_yaml():
+    config = load_config(
+        "quickstart",
+        [
+            "data.train=[a.jsonl,b.parquet]",
+            "data.eval=null",
+            "train.lr=1e-6",
+            "run.wandb=off",
+            "run.name=007",
+            "rollout.stop=no",
+            "reward.name={math: 1, f.py:g: 0.5}",
+            "train.deepspeed.zero_optimization.overlap_comm=true",
+            "data.system=a=b",
+        ],
+    )
+    assert (config.data.train, config.data.eval) == (["a.jsonl", "b.parquet"], [])
+    assert (config.train.lr, config.run.wandb, config.run.name) == (1e-6, "off", "007")
+    assert (config.rollout.stop, config.data.system) == (["no"], "a=b")
+    assert config.reward.name == {"math": 1, "f.py:g": 0.5}
+    assert config.train.deepspeed == {"zero_optimization": {"overlap_comm": True}}
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+def test_a_file_starts_from_the_defaults_however_it_was_saved(tmp_path, encoding):
+    text = "model:\r\n  name: m\r\neval:\r\ndata.system: Réponds très brièvement – merci\r\n"
+    (tmp_path / "c.yaml").write_bytes(text.encode(encoding))
+    expected = Config(model={"name": "m"}, data={"system": "Réponds très brièvement – merci"})
+    assert load_config(tmp_path / "c.yaml") == expected
+
+
+@given(st.text(min_size=1) | st.sampled_from(["1e3", "off", "010", "null", "<<"]), st.floats(0, 1))
+def test_a_saved_config_reads_back_the_same(tmp_path_factory, text, lr):
+    config = Config(model={"name": text}, rollout={"stop": [text]}, train={"lr": lr})
+    path = tmp_path_factory.mktemp("config") / "config.yaml"
+    path.write_text(dump_config(config))
+    assert load_config(path) == config
+    assert yaml.safe_load(path.read_text())["model"]["name"] == text
+
+
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_every_recipe_loads(recipe):
+    assert load_config(recipe, ["model.name=m"]).model.name == "m"
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("model: {name: m}\ntrain: {lr: 1}\ntrain: {steps: 2}", "line 3: train is set twice"),
+        ("model: {name: !!python/name:os.getcwd }", "not valid YAML, line 1"),
+        ("- a", "must hold sections"),
+        ("", "model.name is not set"),
+        ("format_version: 2", "newer glassloop"),
+    ],
+)
+def test_a_bad_file_is_explained(tmp_path, text, message):
+    (tmp_path / "c.yaml").write_text(text)
+    with pytest.raises(UserError, match=message):
+        load_config(tmp_path / "c.yaml")
+
+
+MISTAKES = {
+    "nothing.yaml": "no config file or recipe 'nothing.yaml'",
+    "quikstart": "Did you mean quickstart?",
+    "data.train=missing.jsonl": "missing.jsonl",
+    "data.eval=data/missing.jsonl": "missing.jsonl",
+    "data.train=empty.jsonl": "empty.jsonl",
+    "data.train=null": "data.train is not set",
+    "train.step=3": "Unknown key train.step. Did you mean train.steps?",
+    "trian.lr=1": "Did you mean train?",
+    "lr=1": "Did you mean train.lr?",
+    "rollout.lr=1": "Did you mean train.lr?",
+    "train=3": "train is a section",
+    "train.lr=fast": "Bad value 'fast' for train.lr",
+    "train.lr=nan": "finite number",
+    "train.steps=0": "greater than or equal to 1",
+    "train.steps=true": "Bad value True for train.steps",
+    "train.zero_stage=4": "train.zero_stage",
+    "train.updates_per_step=7": "lower train.updates_per_step",
+    "rollout.temperature=0": "rollout.temperature",
+    "rollout.engine=sglang": "'vllm' or 'transformers'",
+    "data.train=[a": "quote it twice",
+    "reward.name=mth": "Did you mean math?",
+    "reward.name=nowhere.py:f": "nowhere.py",
+    "run.resume=true": "set run.dir",
+    "run.resume=.": "is not a checkpoint",
+    "run.dir=.": "already holds a run",
+    "run.dir=empty.jsonl/below": "run.dir",
+    "run.wandb=online": "wandb login",
+    "model.name=./nowhere": "no folder ./nowhere",
+    "model.name=.": "Cannot open the model",
+    "rollout.max_new_tokens=600": "context of 512 tokens",
+    "rollout.engine_args.max_num_seq=4": "Did you mean max_num_seqs?",
+    "rollout.engine_args.logprobs_mode=raw_logits": "sets rollout.engine_args.logprobs_mode itself",
+    "train.deepspeed.gradient_accumulation_steps=4": "train.micro_batch_tokens",
+    "train.deepspeed.zero_optimization.stge=3": "stge",
+    "train.deepspeed.gradient_cliping=3": "gradient_clipping",
+    "train.deepspeed.zero_optimization.stage=3": "train.zero_stage",
+}
+
+
+@pytest.mark.parametrize("argument", MISTAKES)
+def test_a_mistake_exits_2_before_any_weights_load(argument, models, tmp_path, monkeypatch, capfd):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("NETRC", str(tmp_path / "none"))
+    monkeypatch.delenv("WANDB_API_KEY", raising=False)
+    (tmp_path / "empty.jsonl").touch()
+    (tmp_path / "metrics.jsonl").touch()
+    model = f"model.name={models()}"
+    capfd.readouterr()
+    assert main(["train", *([model, argument] if "=" in argument else [argument])]) == 2
+    out, err = capfd.readouterr()
+    assert MISTAKES[argument] in err and "Traceback" not in err and "Loading" not in out
+    assert not (tmp_path / "runs").exists()
+
+
+def test_a_mistake_in_the_data_is_reported_before_torch_is_imported():
+    code = (
+        "import sys; from glassloop.scripts.cli import main;"
+        "assert main(['train', 'data.train=missing.csv']) == 2; assert 'torch' not in sys.modules"
+    )
+    subprocess.run([sys.executable, "-c", code], check=True, capture_output=True)
+
+
+def test_a_dry_run_shows_a_prompt_and_writes_nothing(models, tmp_path, monkeypatch, capfd):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "rows.jsonl").write_text('{"prompt": "1 + 1?\\u001b[2J", "answer": 2}')
+    (tmp_path / "broken.py").write_text("def f(response, answer, row): return row['gold']")
+    arguments = [
+        "train",
+        f"model.name={models()}",
+        "--dry-run",
+        "data.train=rows.jsonl",
+        "data.eval=",
+    ]
+    assert main([*arguments, "reward.name=math"]) == 0
+    out = capfd.readouterr().out
+    assert "<s>user: 1 + 1?\\x1b[2J\nassistant:" in out and "own answer scores 1.0" in out
+    assert main([*arguments, "reward.name=broken.py:f"]) == 2
+    assert "KeyError: 'gold'" in capfd.readouterr().err
+    assert not (tmp_path / "runs").exists()

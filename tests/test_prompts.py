@@ -1,0 +1,118 @@
+"""From problems to ids, from ids to text, and the order of the rows."""
+
+from itertools import pairwise
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from tiny import BOS, END, EOS, configure, make_tokenizer
+
+from glassloop import UserError
+from glassloop.rollout.codec import Codec
+from glassloop.rollout.data.tasks import basics, basics_reward
+from glassloop.rollout.order import DataOrder
+from glassloop.rollout.sampler import request_seed
+from glassloop.trajectory import Problem
+
+CHAT = [{"role": "user", "content": "Hi"}]
+
+
+def open_codec(folder, *overrides):
+    config = configure(folder, *overrides)
+    return Codec(config.model, config.data)
+
+
+def problem(prompt, system=None):
+    return Problem("0", "made", None, prompt, None, {}, system)
+
+
+@pytest.mark.parametrize(
+    ("settings", "has_template", "given_problem", "expected"),
+    [
+        ([], True, problem("Hi"), "<s>user: Hi\nassistant:"),
+        ([], True, problem(CHAT, "Be kind"), "<s>system: Be kind\nuser: Hi\nassistant:"),
+        (["data.template_args.mood=x"], True, problem(CHAT), "<s>user: Hi\nassistant:x"),
+        (["data.chat_template=false"], True, problem("Hi"), "<s>Hi"),
+        (["data.chat_template=false"], True, problem("<s>Hi"), "<s>Hi"),
+        (["data.chat_template=false"], True, problem(CHAT), "<s>user: Hi\nassistant:"),
+        ([], False, problem(CHAT, "Be kind"), "<s>Be kind\n\nHi"),
+    ],
+)
+def test_a_prompt_has_exactly_one_bos(models, settings, has_template, given_problem, expected):
+    """Trap 12."""
+    codec = open_codec(models(), *settings)
+    if not has_template:
+        codec.tokenizer = make_tokenizer(template=None)
+    ids = codec.encode([given_problem], 8, "data.train")[0].ids.tolist()
+    assert ids.count(BOS) == 1 and codec.decode(ids) == expected
+
+
+def test_long_prompts_are_dropped_with_a_count(models, caplog):
+    codec = open_codec(models(), "data={max_prompt_tokens: 4, chat_template: false}")
+    kept = codec.encode([problem("abc"), problem("abcd")], 8, "data.train")
+    assert [prompt.problem.prompt for prompt in kept] == ["abc"]
+    assert "Dropped 1 of 2 rows of data.train" in caplog.text
+    with pytest.raises(UserError, match="Every prompt of data.eval is over 4 tokens"):
+        codec.encode([problem("abcd")], 8, "data.eval")
+    with pytest.raises(UserError, match="context of 512 tokens"):
+        codec.encode([problem("a")], 509, "data.train")
+
+
+def test_the_response_loses_only_the_id_that_ended_it(models):
+    codec = open_codec(models())
+    assert codec.stop_ids == (EOS, END)
+    assert codec.response_text([BOS, *codec.tokenizer.encode("a")[1:], END]) == "<s>a"
+
+
+def test_offsets_cut_the_text_into_its_tokens(models):
+    codec = open_codec(models())
+    text, ids = "aé€b", [*codec.tokenizer.encode("aé€b")[1:], EOS]
+    offsets = codec.text_offsets(ids).tolist()
+    assert [text[a:b] for a, b in pairwise(offsets)] == ["a", "", "é", "", "", "€", "b"]
+
+
+@given(st.integers(1, 12), st.integers(1, 30), st.integers(0, 99))
+def test_each_epoch_holds_every_row_once_from_any_position(size, batch, seed):
+    order = DataOrder(size, True, seed)
+    rows = [row for _ in range(3 * size) for row in order.take(batch)]
+    assert all(sorted(rows[i : i + size]) == list(range(size)) for i in range(0, len(rows), size))
+    assert order.epoch == 3 * batch - 1
+    resumed = DataOrder(size, True, seed)
+    resumed.position = batch
+    assert resumed.take(batch) == rows[batch : 2 * batch]
+
+
+def test_shuffling_differs_by_seed_and_epoch():
+    first, other = DataOrder(50, True, 0).take(100), DataOrder(50, True, 1).take(100)
+    assert first[:50] != first[50:] and first != other
+    assert DataOrder(3, False, 0).take(4) == [0, 1, 2, 0]
+
+
+def test_no_two_requests_share_a_seed():
+    cases = [
+        (s, f"{step}-{g}", r)
+        for s in range(3)
+        for step in range(12)
+        for g in range(12)
+        for r in range(12)
+    ]
+    assert len({request_seed(*case) for case in cases}) == len(cases)
+
+
+def test_held_out_prompts_never_occur_in_training():
+    train, held_out = ({row["prompt"] for row in basics(split)} for split in (False, True))
+    assert (len(train), len(held_out)) == (372, 60) and not train & held_out
+
+
+@pytest.mark.parametrize(
+    ("response", "answer", "reward"),
+    [
+        ("Cat.", "cat", 1),
+        ("cat, rain", "cat", 0),
+        ("category", "cat", 0),
+        ("After 7 is 8", "8", 1),
+        ("8, 9", "8", 0),
+    ],
+)
+def test_the_built_in_task_rewards_one_answer(response, answer, reward):
+    assert basics_reward(response, answer, {})["reward"] == reward

@@ -1,0 +1,21 @@
+"""The tests of updates and of weight syncs again, with each of two ranks running them in step."""
+
+import re
+from pathlib import Path
+
+import pytest
+from runs import torchrun
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.mark.parametrize(
+    ("file", "selection"),
+    [("test_updates.py", "test_"), ("test_engines.py", "large_updates and llama")],
+)
+def test_on_two_ranks(file, selection):
+    path = Path(__file__).with_name(file)
+    output = torchrun(
+        "pytest", path, "-k", selection, "-xq", "--tb=short", "-p", "no:cacheprovider"
+    )
+    assert len(re.findall(r"\d+ passed", output)) == 2, output
