@@ -23,11 +23,16 @@ def shared_data():
 
 
 @pytest.fixture(scope="session")
-def models(tmp_path_factory):
+def models(tmp_path_factory, cluster):
     """`models(kind)` is the folder of a tiny model. See `tiny.KINDS`."""
     from tiny import make_model
 
-    return cache(lambda kind="llama": make_model(tmp_path_factory.mktemp(kind), kind))
+    @cache
+    def folder(kind="llama"):
+        made = make_model(tmp_path_factory.mktemp(kind), kind) if cluster.rank == 0 else None
+        return cluster.gather(made)[0]
+
+    return folder
 
 
 @pytest.fixture(scope="session")

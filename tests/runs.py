@@ -40,7 +40,8 @@ def write_task(folder, rows=None):
         f"data.train={folder}/rows.jsonl",
         f"data.eval={folder}/held.jsonl",
         f"reward={{name: '{folder}/reward.py:vowels', workers: 1}}",
-        "rollout={prompts_per_step: 5, samples_per_prompt: 4, max_new_tokens: 24, temperature: 1.3}",
+        "rollout={prompts_per_step: 5, samples_per_prompt: 4, max_new_tokens: 24}",
+        "rollout.temperature=1.3",
         "train={steps: 4, lr: 3e-3}",
     ]
 

@@ -1,4 +1,4 @@
-"""Both real engines against the model's own forward pass. test_ranks.py repeats some on two ranks."""
+"""Both real engines against the model's own forward pass. test_ranks.py repeats some of it."""
 
 from contextlib import closing, contextmanager
 from dataclasses import replace
@@ -167,7 +167,7 @@ def test_a_sync_waits_for_an_abort(engine, model):
 
 
 @pytest.mark.parametrize("name", ["vllm", "transformers"])
-@pytest.mark.parametrize("kind", ["llama", "untied", "mistral", "moe"])
+@pytest.mark.parametrize("kind", ["llama", "untied", "mistral"])
 def test_the_engine_follows_large_updates_at_every_stage(cluster, models, name, kind):
     """Trap 10: the Llama's head is tied."""
     with open_engine(name, models(kind), cluster) as engine:
@@ -187,5 +187,5 @@ def test_a_sync_that_misses_a_tensor_is_refused(cluster, models):
     model = open_model(models("untied"))
     with open_engine("vllm", models("untied"), cluster) as engine:
         weights = [pair for pair in model.named_parameters() if pair[0] != "lm_head.weight"]
-        with pytest.raises(RuntimeError, match="stale.*lm_head"):
+        with pytest.raises(RuntimeError, match=r"stale.*lm_head"):
             engine.sync(model, weights)

@@ -52,7 +52,7 @@ def test_long_prompts_are_dropped_with_a_count(models, caplog):
     kept = codec.encode([problem("abc"), problem("abcd")], 8, "data.train")
     assert [prompt.problem.prompt for prompt in kept] == ["abc"]
     assert "Dropped 1 of 2 rows of data.train" in caplog.text
-    with pytest.raises(UserError, match="Every prompt of data.eval is over 4 tokens"):
+    with pytest.raises(UserError, match=r"Every prompt of data\.eval is over 4 tokens"):
         codec.encode([problem("abcd")], 8, "data.eval")
     with pytest.raises(UserError, match="context of 512 tokens"):
         codec.encode([problem("a")], 509, "data.train")

@@ -340,6 +340,15 @@ def test_sleep_changes_nothing(task, tmp_path, engine):
     assert max(row[MISMATCH] for row in asleep.values()) < 1e-4
 
 
+def test_an_engine_that_a_sync_would_ruin_is_refused(task, models, tmp_path):
+    """On a CPU vLLM repacks experts in place, and then loads new ones unpacked."""
+    settings = f"model.name={models('moe')}", "train.steps=2", "data.eval=null"
+    with pytest.raises(glassloop.UserError, match=r"set rollout\.engine=transformers"):
+        train(task, tmp_path, *settings)
+    run = train(task, tmp_path, *settings, "rollout.engine=transformers")
+    assert read_steps(run)[2][MISMATCH] < 1e-4
+
+
 def test_failing_rewards_are_counted_and_never_reach_the_weights(models, tmp_path, capfd):
     """Traps 21 and 22."""
     rows = [{"prompt": "a", "trouble": kind} for kind in ("raise", "hang", "nan", "none")] + [
@@ -423,7 +432,7 @@ def test_a_failing_sink_warns_once_and_training_goes_on(task, tmp_path, capfd):
 
 
 def test_two_ranks_give_the_run_of_one(run, tmp_path):
-    """Traps 3, 11 and 23, at ZeRO 3. Five prompts do not divide by two, in training or validation."""
+    """Traps 3, 11 and 23, at ZeRO 3. Neither data set divides over the ranks."""
     folder = tmp_path / "run"
     output = torchrun(
         "glassloop",

@@ -142,11 +142,12 @@ def test_several_steps_of_several_updates_follow_plain_pytorch(cluster, models, 
 @stages
 def test_bfloat16_tracks_float32_at_a_small_learning_rate(cluster, models, tmp_path, stage):
     """Trap 4. Fifty steps of 1e-6 are below bfloat16's resolution at these weights."""
-    open_model(models(), torch.bfloat16).save_pretrained(tmp_path)
+    open_model(models(), torch.bfloat16).save_pretrained(tmp_path)  # on the first rank only
+    rounded = cluster.gather(tmp_path)[0]
     changes = []
     for dtype in ("float32", "bfloat16"):
         settings = f"train={{zero_stage: {stage}, lr: 1e-6}}", "metrics.update_kl_samples=0"
-        policy, _ = start(cluster, tmp_path, f"model.dtype={dtype}", *settings)
+        policy, _ = start(cluster, rounded, f"model.dtype={dtype}", *settings)
         assert policy.route.shares_prompts and policy.model.dtype == getattr(torch, dtype)
         before = masters(policy)
         for step in range(1, 51):
@@ -258,10 +259,11 @@ def test_checkpoints_resume_and_export(cluster, models, tmp_path, stage, kind, d
     update(policy, make_groups(ADVANTAGES))
     save_checkpoint(policy, make_tokenizer(), State(1, 4, cluster.size, stage), folder)
     save_model(policy, make_tokenizer(), folder / "model")
+    if cluster.rank == 0:
+        export(folder / "checkpoints/step_000001", folder / "exported", "float32")
     cluster.gather(None)
 
-    export(folder / "checkpoints/step_000001", tmp_path / "exported", "float32")
-    exported, final = open_model(tmp_path / "exported"), open_model(folder / "model")
+    exported, final = open_model(folder / "exported"), open_model(folder / "model")
     assert torch.equal(flat(exported.parameters()), masters(policy))
     assert torch.equal(flat(final.parameters()), flat(tensor for _, tensor in policy.weights()))
     for model in (exported, final):

@@ -55,7 +55,7 @@ class Reporter:
         mode = wandb_mode(self._config.run)
         if mode != "off":
             with self._guard("wandb"):
-                self._wandb = WandbSink(self._config, self._folder, mode)
+                self._wandb = WandbSink(self._config, self._folder, mode == "online")
                 mode += f", at {self._wandb.url}" if self._wandb.url else ""
         log.info(f"wandb is {mode}.")
         if self._config.metrics.tensorboard:
@@ -161,7 +161,7 @@ class Reporter:
             self._warn_once(
                 "reward",
                 f"The reward failed on row {failure['instance_id']} of {failure['source']}: "
-                f"{failure['error']:.500}\nFurther failures are counted, and saved in {path.parent}.",
+                f"{failure['error']:.500}\nFailures are counted, and saved in {path.parent}.",
             )
         return rows
 

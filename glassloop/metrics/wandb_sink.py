@@ -11,6 +11,7 @@ from urllib.parse import urlsplit
 
 from glassloop.configs.schema import Config, RunConfig
 from glassloop.errors import UserError
+from glassloop.metrics.families import METRICS
 
 # Every other section is drawn against `step`.
 _AXES = {
@@ -52,7 +53,7 @@ def _has_key() -> bool:
 
 
 class WandbSink:
-    def __init__(self, config: Config, folder: Path, mode: str) -> None:
+    def __init__(self, config: Config, folder: Path, online: bool) -> None:
         import wandb
 
         self._table = wandb.Table
@@ -61,11 +62,11 @@ class WandbSink:
             name=config.run.name or folder.resolve().name,
             dir=folder,
             config=config.model_dump(mode="json"),
-            mode=mode,
+            mode="online" if online else "offline",
             reinit="create_new",
             settings=wandb.Settings(console="off", silent=True),
         )
-        self.url = self._run.url if mode == "online" else None
+        self.url = self._run.url if online else None
         self._run.define_metric("format_version", hidden=True)
         for axis, sections in _AXES.items():
             for section in sections:
@@ -89,8 +90,6 @@ class WandbSink:
 
 
 def _other_sections() -> list[str]:
-    from glassloop.metrics.families import METRICS
-
     names = [name for metric in METRICS for name in (metric.name, *metric.aliases)]
     sections = {name.split("/")[0] for name in names} | {"val-core", "val-aux"}
     return sorted(sections.difference(*_AXES.values()))

@@ -44,7 +44,7 @@ class Engine(Protocol):
     def abort(self, ids: list[str]) -> None: ...
 
     def sleep(self) -> None:
-        """Give up device memory. Only `sync` wakes the engine, so it never runs on stale weights."""
+        """Give up device memory. Only `sync` wakes it, so it never runs on stale weights."""
 
     def sync(self, model: Any, weights: Iterable[tuple[str, Any]]) -> None:
         """Take the whole tensors of a transformers model, by name. No request may be running."""

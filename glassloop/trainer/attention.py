@@ -68,7 +68,7 @@ class SharedPrompts:
         if (window,) not in self._masks:
             self._masks[window,] = self._block_mask(window)
         soften = None if cap is None else lambda score, *_: cap * torch.tanh(score / cap)
-        attend = _compiled(flex.flex_attention) if q.is_cuda else flex.flex_attention
+        attend = _for_device(flex.flex_attention, q.is_cuda)
         return attend(q, k, v, soften, self._masks[window,], scale, enable_gqa=True).transpose(1, 2)
 
     def _block_mask(self, window: int | None) -> Any:
@@ -88,13 +88,13 @@ class SharedPrompts:
             related = (segment[k] == segment[q]) | (segment[k] == prompt[q])
             return related & (k <= q) & (position[q] - position[k] < reach)
 
-        build = _compiled(flex.create_block_mask) if segment.is_cuda else flex.create_block_mask
+        build = _for_device(flex.create_block_mask, segment.is_cuda)
         return build(visible, None, None, length, length, device)
 
 
 @cache
-def _compiled(function: Callable[..., Any]) -> Callable[..., Any]:
-    return torch.compile(function)
+def _for_device(function: Callable[..., Any], on_gpu: bool) -> Callable[..., Any]:
+    return torch.compile(function) if on_gpu else function
 
 
 def _dense_attention(

@@ -16,14 +16,14 @@ from glassloop.trainer.cluster import Cluster
 _PEAKS = {"NVL": 835e12, "H100 PCIe": 756e12, "H100": 989e12, "H200": 989e12, "A100": 312e12}
 
 
-def forward_flops(model: Any) -> Callable[[int, int], float]:
-    """A forward pass's FLOPs, from its tokens and attended pairs. A backward one costs twice that."""
+def forward_flops(model: Any) -> Callable[[int, int], int]:
+    """A forward pass's FLOPs, from its tokens and attended pairs. Backward costs twice that."""
     config = model.config.get_text_config()
     parameters = sum(p.numel() for _, p in model.named_parameters(remove_duplicate=False))
     heads = getattr(config, "num_attention_heads", 0)
     width = heads * config.head_dim if getattr(config, "head_dim", None) else config.hidden_size
     attention = config.num_hidden_layers * width if heads else 0
-    return lambda tokens, pairs: 2.0 * (parameters * tokens + attention * pairs)
+    return lambda tokens, pairs: 2 * (parameters * tokens + attention * pairs)
 
 
 def peak_flops(device: torch.device, dtype: torch.dtype) -> float:

@@ -73,8 +73,9 @@ def _shared_rows(samples: Sequence[Sample], budget: int, ranks: int) -> list[Row
     fair_share = sum(len(sample.response_ids) for sample in samples) / ranks
     rows: list[Row] = []
     for _, group in groupby(samples, key=lambda sample: sample.group):
-        rows.append([next(group)])
-        for sample in group:
+        first, *others = group
+        rows.append([first])
+        for sample in others:
             full = sum(len(member.response_ids) for member in rows[-1]) >= fair_share
             if full or row_tokens(rows[-1]) + sample.fed > budget:
                 rows.append([])

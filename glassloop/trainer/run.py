@@ -6,12 +6,15 @@ from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
+
 from glassloop.configs.loader import dump_config
 from glassloop.configs.schema import Config
 from glassloop.console import library_output_to
+from glassloop.errors import UserError
 from glassloop.metrics.reporter import Reporter
 from glassloop.metrics.splits import Categories
-from glassloop.rollout.engine import Engine
+from glassloop.rollout.engine import Engine, Request, Sampling
 from glassloop.rollout.order import DataOrder
 from glassloop.rollout.sampler import Sampler
 from glassloop.rollout.transformers_engine import TransformersEngine
@@ -69,14 +72,34 @@ def open_run(config: Config, inputs: Inputs) -> Iterator[Run]:
 
 def start_policy(run: Run) -> Policy:
     """After the engine, which sizes its cache by the memory that is free."""
+    as_loaded = _fingerprint(run)
     if run.config.rollout.sleep:
         run.engine.sleep()
     policy = Policy(run.config, run.cluster, run.inputs.codec.tokenizer)
+    run.engine.sync(policy.model, policy.weights())
+    # An engine that rearranges weights as it loads them takes a sync without error, and is ruined.
+    if not np.abs(_fingerprint(run) - as_loaded).mean() < 0.02:
+        raise UserError(
+            f"Copying this model's own weights into {run.inputs.engine} changes its output, so it "
+            "cannot follow training. vLLM does this where it repacks or quantises weights, as "
+            "with experts on a CPU. Remove any quantisation, or set rollout.engine=transformers."
+        )
     if checkpoint := run.inputs.checkpoint:
         policy.zero.load(checkpoint)
+        run.engine.sync(policy.model, policy.weights())
         log.info(f"Going on after step {run.inputs.start.step}, from {checkpoint}.")
-    run.engine.sync(policy.model, policy.weights())
     return policy
+
+
+def _fingerprint(run: Run) -> np.ndarray:
+    """The log-prob of the likeliest token after each of a prompt's first few prefixes."""
+    ids = run.inputs.train[0].ids[:8].tolist()
+    for size in range(1, len(ids) + 1):
+        run.engine.submit(Request(f"check-{size}", ids[:size], Sampling(1, temperature=0), 0))
+    found: dict[str, float] = {}
+    while len(found) < len(ids):
+        found |= {completion.id: completion.logprobs[0] for completion in run.engine.poll()}
+    return np.array([found[name] for name in sorted(found)])
 
 
 def _start_engine(config: Config, inputs: Inputs, cluster: Cluster) -> Engine:

@@ -88,7 +88,7 @@ class ZeroModel:
         self.engine.set_gradient_accumulation_boundary(last)
 
     def backward(self, loss: Tensor) -> None:
-        """Add this rank's share of the step's loss. DeepSpeed averages over ranks; we want a sum."""
+        """Add this rank's share of the step's loss. DeepSpeed would average the shares."""
         self.engine.backward(loss * self.engine.dp_world_size, scale_wrt_gas=False)
 
     def step(self, lr: float) -> float | None:

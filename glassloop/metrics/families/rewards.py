@@ -6,7 +6,7 @@ import numpy as np
 
 from glassloop.metrics.batch import Batch
 from glassloop.metrics.metric import Metric, mmm
-from glassloop.metrics.reducers import sd1, seq, share, smp, total, value
+from glassloop.metrics.reducers import mean, sd1, seq, share, smp, total, value
 from glassloop.metrics.splits import Split
 
 
@@ -53,7 +53,7 @@ METRICS = [
            "1 when they find no answer."),
     Metric("rollout/discarded_groups", value, lambda b: b.step.discarded_groups,
            "With refills: groups that were sampled but not trained on. No other key counts them."),
-    Metric("rollout/sampled_raw_reward", smp, lambda b: b.step.sampled_scores,
+    Metric("rollout/sampled_raw_reward", mean, lambda b: b.step.sampled_scores,
            "With refills: the score of all that was sampled, discarded groups included."),
     *mmm("critic/score", lambda b: np.where(b.counts > 0, b.sample.score, np.nan),
          "The score of each response that is not empty."),
@@ -61,7 +61,8 @@ METRICS = [
          "The same after penalties."),
 
     Metric("reward/rewards", smp, lambda b: b.sample.advantage,
-           "A, the reward normalised in its group.", ("rollout/rewards", "grpo_loss/advantage_mean")),
+           "A, the reward normalised in its group.",
+           ("rollout/rewards", "grpo_loss/advantage_mean")),
     Metric("grpo_loss/advantage_std", sd1, lambda b: b.sample.advantage, "A over samples."),
     Metric("reward/advantages", seq, lambda b: b.advantage, "A.",
            ("reward/returns", "rollout/advantages", "rollout/returns")),
