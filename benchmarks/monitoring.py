@@ -67,7 +67,7 @@ def scaling(folder: Path) -> None:
     with library_output_to(None), Console() as console:
         reporter = Reporter(config, folder, codec, Categories(CATEGORIES, 20), console)
         with reporter.writing(0):
-            reporter.step(1, batches[0], {}, {"step": 1})  # warm-up
+            reporter.step(1, batches[1], {}, {"step": 1})  # warm-up
             reporter.flush()
             for round_, size in np.ndindex(10, len(sizes)):
                 started = time.perf_counter()
@@ -79,7 +79,7 @@ def scaling(folder: Path) -> None:
     for (a, b), taken in zip(sizes, times, strict=True):
         print(
             f"| {PROMPTS * REPETITIONS * a} x {RESPONSE_TOKENS * b} "
-            f"| {1000 * taken[:, 0].max():.0f} ms | {1000 * taken[:, 1].mean():.0f} ms "
+            f"| {1000 * taken[:, 0].max():.1f} ms | {1000 * taken[:, 1].mean():.0f} ms "
             f"| {taken[:, 1].mean() / times[0, :, 1].mean():.1f} |"
         )
 

@@ -6,6 +6,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from tiny import BOS, END, EOS, configure, make_tokenizer
+from tokenizers import Tokenizer
+from tokenizers.decoders import Metaspace
+from tokenizers.models import WordLevel
+from transformers import PreTrainedTokenizerFast
 
 from glassloop import UserError
 from glassloop.rollout.codec import Codec
@@ -69,6 +73,22 @@ def test_offsets_cut_the_text_into_its_tokens(models):
     text, ids = "aé€b", [*codec.tokenizer.encode("aé€b")[1:], EOS]
     offsets = codec.text_offsets(ids).tolist()
     assert [text[a:b] for a, b in pairwise(offsets)] == ["a", "", "é", "", "", "€", "b"]
+
+
+@given(st.lists(st.integers(0, 300), min_size=1, max_size=12))
+def test_offsets_survive_broken_characters_and_unknown_ids(models, ids):
+    codec = open_codec(models())
+    ids = [*ids, *codec.tokenizer.encode("z")[1:]]
+    assert codec.text_offsets(ids)[-1] == len(codec.decode(ids)) - 1
+
+
+def test_offsets_where_the_first_space_is_dropped(models):
+    core = Tokenizer(WordLevel({"▁one": 0, "▁two": 1, "s": 2}, "s"))
+    core.decoder = Metaspace()
+    codec = open_codec(models())
+    codec.tokenizer = PreTrainedTokenizerFast(tokenizer_object=core)
+    assert codec.decode([0, 1, 2, 0]) == "one twos one"
+    assert codec.text_offsets([0, 1, 2, 0]).tolist() == [0, 3, 7, 8]
 
 
 @given(st.integers(1, 12), st.integers(1, 30), st.integers(0, 99))

@@ -103,12 +103,10 @@ def test_signal_in_the_first_micro_batch_alone_survives(cluster, models, stage):
 @pytest.mark.parametrize("advantages", [[[1.0]], [[1.0, -1.0, 0.5], [0.0]], [[1.0, -1.0, 0.5]]])
 def test_ranks_with_unequal_work_stay_in_step(cluster, models, stage, advantages):
     """Trap 3, for the policy's passes and the reference's."""
-    for kl in (0, 0.1):
-        settings = (
-            f"train={{zero_stage: {stage}, micro_batch_tokens: 1}}",
-            f"objective.kl_coef={kl}",
-        )
-        assert_plain_gradient(*start(cluster, models(), *settings), make_groups(advantages))
+    for objective in ("{}", "{kl_coef: 0.1}", "{entropy_coef: 0.1}"):
+        train = f"train={{zero_stage: {stage}, micro_batch_tokens: 1}}"
+        policy, plain = start(cluster, models(), train, f"objective={objective}")
+        assert_plain_gradient(policy, plain, make_groups(advantages))
 
 
 @pytest.mark.parametrize(

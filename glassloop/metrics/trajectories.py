@@ -95,7 +95,9 @@ def write_step(path: Path, rows: list[dict[str, Any]]) -> None:
     schema = pa.schema(READABLE | _DETAIL | present, {"format_version": str(FORMAT_VERSION)})
     path.parent.mkdir(exist_ok=True)
     partial = path.with_name(f".{path.name}.partial")
-    pq.write_table(pa.Table.from_pylist(rows, schema), partial, compression="zstd")
+    pq.write_table(
+        pa.Table.from_pylist(rows, schema), partial, compression="zstd", use_dictionary=False
+    )
     partial.replace(path)
 
 

@@ -3,12 +3,12 @@
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from jinja2 import TemplateError
-from tokenizers.decoders import DecodeStream
 from transformers import AutoConfig, AutoTokenizer, GenerationConfig
 
 from glassloop.configs.schema import DataConfig, ModelConfig
@@ -27,6 +27,7 @@ class Prompt:
 class Codec:
     def __init__(self, model: ModelConfig, data: DataConfig) -> None:
         self._data = data
+        self._characters = cache(self._count_characters)
         name, trust = model.name, model.trust_remote_code
         if name.startswith((".", "/")) and not Path(name).is_dir():
             raise UserError(f"There is no folder {name}. Set model.name to a folder or a hub id.")
@@ -72,12 +73,20 @@ class Codec:
 
     def text_offsets(self, ids: list[int]) -> np.ndarray:
         """Where each token starts in the decoded text. The bytes of one character share a start."""
-        backend = getattr(self.tokenizer, "backend_tokenizer", None)
-        if backend is None:
-            return np.array([len(self.decode(ids[:i])) for i in range(len(ids))])
-        step = DecodeStream(skip_special_tokens=False).step
-        sizes = np.array([len(step(backend, token) or "") for token in ids], np.int32)
+        sizes = np.fromiter(map(self._characters, ids), np.int32, len(ids))
+        if ids and sizes[0] > 0:
+            sizes[0] = len(self.decode(ids[:1]))  # some tokenizers drop a text's first space
+        pending: list[int] = []
+        for i in np.flatnonzero(sizes < 0).tolist():
+            text = self.decode([*pending, ids[i]])
+            goes_on = text.endswith("\ufffd") and i + 1 < len(ids) and sizes[i + 1] < 0
+            sizes[i], pending = (0, [*pending, ids[i]]) if goes_on else (len(text), [])
         return sizes.cumsum() - sizes
+
+    def _count_characters(self, token: int) -> int:
+        """What the token adds to a text; -1 if it holds only part of a character."""
+        twice = self.decode([token, token])
+        return -1 if "\ufffd" in twice else len(twice) - len(self.decode([token]))
 
     def prompt_limit(self, max_new_tokens: int) -> int | None:
         context = getattr(self.model_config.get_text_config(), "max_position_embeddings", None)

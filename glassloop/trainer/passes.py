@@ -34,6 +34,7 @@ class Passes:
     cluster: Cluster
     budget: int
     share_prompts: bool
+    entropy_in_loss: bool
 
     def run(
         self,
@@ -54,9 +55,11 @@ class Passes:
             real = [sample for row in batch for sample in row if sample is not FILLER]
             with torch.set_grad_enabled(learner is not None):
                 logprobs, entropy = model(pack(batch, self.share_prompts, self.cluster.device))
+                entropy = entropy if self.entropy_in_loss else entropy.detach()
                 terms = objective(real, logprobs, entropy) if objective and real else {}
                 if learner:
-                    learner.backward(terms["loss"] if real else 0 * logprobs.sum())
+                    # ZeRO 3 needs a filler's backward pass to visit just what a real one does.
+                    learner.backward(terms["loss"] if real else 0 * (logprobs + entropy).sum())
             if real:
                 members += real
                 values.append(torch.stack([logprobs.detach(), entropy.detach()]))

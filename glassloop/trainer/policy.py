@@ -41,7 +41,12 @@ class Policy:
 
         self.flops = forward_flops(self.model)
         self.zero = ZeroModel(scorer, config.train, self.model.dtype)
-        self.passes = Passes(cluster, config.train.micro_batch_tokens, self.route.shares_prompts)
+        self.passes = Passes(
+            cluster,
+            config.train.micro_batch_tokens,
+            self.route.shares_prompts,
+            bool(config.objective.entropy_coef),
+        )
         self.reference = None
         if config.objective.kl_coef:
             reference = self._load()
