@@ -1,7 +1,7 @@
 """What monitoring costs: python benchmarks/monitoring.py [scaling] [share]
 
 scaling  The reporter alone, with real wandb and files, at the reference size and ten times it.
-share    Real training steps of a small random model at the reference size.
+share    Real training steps of a small random model at the reference size, and of the quickstart.
 """
 
 import json
@@ -89,7 +89,14 @@ def share(folder: Path) -> None:
     from transformers import AutoTokenizer, LlamaConfig, LlamaForCausalLM
 
     with library_output_to(None):
-        shape = LlamaConfig(49152, 128, 384, 2, 2, 2, tie_word_embeddings=True)
+        shape = LlamaConfig(
+            vocab_size=49152,
+            hidden_size=128,
+            intermediate_size=384,
+            num_hidden_layers=2,
+            num_attention_heads=2,
+            tie_word_embeddings=True,
+        )
         LlamaForCausalLM(shape).save_pretrained(folder / "model")
         AutoTokenizer.from_pretrained(TOKENIZER).save_pretrained(folder / "model")
     rows = [
@@ -103,18 +110,26 @@ def share(folder: Path) -> None:
         f"data={{train: {folder}/rows.json, chat_template: false}}",
         f"reward.name={folder}/coin.py:toss",
         f"rollout={{prompts_per_step: {PROMPTS}, max_new_tokens: {RESPONSE_TOKENS}}}",
-        f"run={{dir: {folder}/run, wandb: offline}}",
-        "train.steps=2",
     ]
     reporting: list[float] = []
     Reporter._step = timed(Reporter._step, reporting)
-    run = glassloop.train(glassloop.load_config(None, settings))
-    print("| Step | Seconds | `update_kl` | Reporter | Share |\n|---|---|---|---|---|")
-    for line, seconds in zip((run / "metrics.jsonl").open(), reporting, strict=True):
-        row = json.loads(line)
-        step, kl = row["timing_s/step"], row["timing_s/update_kl"]
-        cost = (kl + seconds) / step
-        print(f"| {row['step']} | {step:.0f} | {kl:.2f} s | {seconds:.2f} s | {cost:.1%} |")
+    lines = ["| Workload | Step | `update_kl` | Reporter | Share |", "|---|---|---|---|---|"]
+    for recipe, overrides, steps in ((None, settings, 2), ("quickstart", ["data.eval=null"], 10)):
+        reporting.clear()
+        run = f"run={{dir: {folder}/{recipe}, wandb: offline}}"
+        done = glassloop.train(
+            glassloop.load_config(recipe, [*overrides, run, f"train.steps={steps}"])
+        )
+        rows = [json.loads(line) for line in (done / "metrics.jsonl").read_text().splitlines()]
+        step, kl = (
+            np.mean([row.get(f"timing_s/{k}", 0) for row in rows]) for k in ("step", "update_kl")
+        )
+        reporter = np.mean(reporting)
+        lines.append(
+            f"| {recipe or 'reference size'} | {step:.1f} s | {kl:.2f} s | {reporter:.2f} s "
+            f"| {(kl + reporter) / step:.1%} |"
+        )
+    print("\n".join(lines))
 
 
 def timed(function: Callable[..., None], seconds: list[float]) -> Callable[..., None]:

@@ -22,8 +22,8 @@ LONG_PROMPT = list(range(256)) + list(range(44))  # over two blocks of vLLM's pr
 
 
 @contextmanager
-def open_engine(name, folder, cluster):
-    config = configure(folder)
+def open_engine(name, folder, cluster, *overrides):
+    config = configure(folder, *overrides)
     if name == "vllm":
         engine = VllmEngine(config, AutoConfig.from_pretrained(folder), torch.float32, 400)
     else:
@@ -102,6 +102,13 @@ def test_logprobs_describe_the_truncated_distribution(engine, model, cut):
     )
     for completion in generate(engine, [[1, 2]] * 20, Sampling(1, **cut)):
         assert completion.logprobs[0] == pytest.approx(expected[completion.token_ids[0]], abs=1e-4)
+
+
+def test_more_prompt_tokens_than_the_engine_takes_at_once(engine, model):
+    prompts = np.random.default_rng(0).integers(0, 256, (70, 333)).tolist()
+    for prompt, completion in zip(prompts, generate(engine, prompts, Sampling(3)), strict=True):
+        expected, _ = plain_scores(model, prompt, completion.token_ids)
+        assert completion.logprobs == pytest.approx(expected.tolist(), abs=1e-4)
 
 
 def test_greedy_takes_the_likeliest_token(engine, model):
@@ -189,3 +196,13 @@ def test_a_sync_that_misses_a_tensor_is_refused(cluster, models):
         weights = [pair for pair in model.named_parameters() if pair[0] != "lm_head.weight"]
         with pytest.raises(RuntimeError, match=r"stale.*lm_head"):
             engine.sync(model, weights)
+
+
+def test_requests_that_outgrow_the_cache_keep_their_tokens(models, cluster):
+    """vLLM then evicts running requests and computes them again."""
+    drawn = []
+    for blocks in (6, 60):
+        small = f"rollout.engine_args.num_gpu_blocks_override={blocks}"
+        with open_engine("vllm", models(), cluster, small) as engine:
+            drawn.append([c.token_ids for c in generate(engine, [[1] * 100] * 5, Sampling(200))])
+    assert drawn[0] == drawn[1]

@@ -66,6 +66,8 @@ class VllmEngine:
         else:
             _keep_cpu_weights_loadable()
             args["enforce_eager"] = True
+            # After part of a prompt, vLLM rewinds a seeded request's generator, as only CUDA's can.
+            args["enable_chunked_prefill"] = False
             args["kv_cache_memory_bytes"] = _cpu_cache_bytes(config, model_config, dtype, max_len)
         try:
             with _keeping_variables("LD_PRELOAD", "LOCAL_WORLD_SIZE"):

@@ -1,0 +1,99 @@
+"""Writes the pages that come from the code: `make docs`. A test keeps them current."""
+
+import json
+from collections.abc import Iterable, Iterator
+from itertools import groupby
+from pathlib import Path
+
+from pydantic_core import to_jsonable_python
+
+from glassloop.configs.loader import settings
+from glassloop.metrics import validation
+from glassloop.metrics.families import FAMILIES, METRICS
+
+NOTICE = "<!-- Written by docs/generate.py from {}. Edit that, then run `make docs`. -->\n"
+
+CONFIGURATION = """\
+```sh
+glassloop train [CONFIG] [key=value ...]
+```
+
+CONFIG is a YAML file or a [recipe](methods.md#recipes), and starts from the defaults below.
+Without one, the `quickstart` recipe is the start. `model.name`, `data.train` and `reward.name`
+are enough to train. Paths are relative to the working folder.
+
+A value after `=` is YAML 1.2: `data.train=[a.jsonl,b.parquet]` is a list, `data.eval=null` turns
+validation off, `1e-6` is a number and `off` is text. `--dry-run` checks the config, the data and
+the reward and shows one rendered prompt, without loading weights. A mistake exits with status 2.
+"""
+
+NOTATION = """\
+[Monitoring](monitoring.md) explains the splits and where the numbers go.
+
+| Symbol | Meaning |
+|---|---|
+| roll, old, cur, ref | A sampled token's log-prob, at the sampling temperature: from the engine, from the trainer before the step, from the trainer during its update, and from the reference model |
+| d | old - roll |
+| w, C | The importance weight e^d, or exp(sum d) with sequence weights, and `objective.importance_max` |
+| r, A | The ratio exp(cur - old), and the advantage |
+| k3 | e^u - u - 1, where u is the second log-prob minus the first |
+
+Only tokens that the model wrote count, its EOS included. A key with no measurement behind it is
+left out: an empty split, a KL with no reference, a phase that did not run.
+"""  # noqa: E501
+
+VALIDATION = """\
+Each statistic is taken per prompt and then averaged over the prompts, for k = 2, 4, 8, ... and n.
+They are exact, where verl draws a bootstrap. `<var>` is `acc`, `reward`, `score` or a further
+number from the reward; length penalties do not apply. A source's `acc/mean@n`, `acc/best@n` and
+`acc/maj@n` are under `val-core/`, and all the rest under `val-aux/`.
+"""
+
+
+def table(header: list[str], rows: Iterable[list[str]]) -> str:
+    lines = [header, ["---"] * len(header), *rows]
+    return "".join(f"| {' | '.join(cells)} |\n" for cells in lines)
+
+
+def configuration() -> Iterator[str]:
+    yield from ("# Configuration\n", NOTICE.format("glassloop/configs/schema.py"), CONFIGURATION)
+    for section, keys in groupby(settings().items(), key=lambda item: item[0].split(".")[0]):
+        rows = []
+        for key, field in keys:
+            default = "" if field.is_required() else json.dumps(to_jsonable_python(field.default))
+            choices = [c for c in getattr(field.annotation, "__args__", ()) if isinstance(c, str)]
+            options = f" One of {', '.join(f'`{c}`' for c in choices)}." if choices else ""
+            shown = f"`{default.strip(chr(34))}`" if default else "required"
+            rows.append([f"`{key}`", shown, f"{field.description}{options}"])
+        yield from (f"## {section}\n", table(["Key", "Default", "Meaning"], rows))
+
+
+def metrics() -> Iterator[str]:
+    yield from ("# Metrics\n", NOTICE.format("glassloop/metrics/families/"), NOTATION)
+    yield "## What to watch\n"
+    watched = ([f"`{metric.name}`", metric.healthy] for metric in METRICS if metric.healthy)
+    yield table(["Key", "Healthy range, and what to do outside it"], watched)
+    for family in FAMILIES:
+        title, _, about = str(family.__doc__).partition(": ")
+        rows = (
+            [
+                f"`{metric.name}`",
+                metric.reducer.__name__,
+                metric.meaning,
+                metric.split.value,
+                ", ".join(f"`{alias}`" for alias in metric.aliases),
+            ]
+            for metric in family.METRICS
+        )
+        yield from (f"## {title}\n", f"{about[0].upper()}{about[1:]}\n")
+        yield table(["Key", "Reducer", "Meaning", "Split by", "Aliases"], rows)
+    yield from ("## Validation\n", VALIDATION)
+    yield table(["Key", "Meaning"], ([f"`{k}`", text] for k, text in validation.KEYS.items()))
+    yield "## Reducers\n"
+    reducers = {metric.reducer.__name__: str(metric.reducer.__doc__) for metric in METRICS}
+    yield table(["Reducer", "Meaning"], map(list, sorted(reducers.items())))
+
+
+if __name__ == "__main__":
+    for page in (configuration, metrics):
+        Path(__file__).with_name(f"{page.__name__}.md").write_text("\n".join(page()))

@@ -1,0 +1,53 @@
+"""The rules of the package's layout, and the pages that are generated from it."""
+
+import ast
+import re
+import runpy
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+PACKAGE = ROOT / "glassloop"
+LEVELS = {"__main__.py": 3, "scripts": 3, "trainer": 2, "rollout": 1, "metrics": 1}
+
+
+def imports():
+    for path in PACKAGE.rglob("*.py"):
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.Import):
+                yield from ((path.relative_to(PACKAGE), name.name) for name in node.names)
+            elif isinstance(node, ast.ImportFrom):
+                yield path.relative_to(PACKAGE), node.module
+
+
+def test_imports_run_one_way():
+    ours = [(path, name.split(".")[1]) for path, name in imports() if name.startswith("glassloop.")]
+    assert len(ours) > 100
+    for path, target in ours:
+        if target in LEVELS and target != path.parts[0]:
+            assert LEVELS[target] < LEVELS.get(path.parts[0], 0), f"{path} imports {target}"
+
+
+@pytest.mark.parametrize(
+    ("library", "module"),
+    [
+        ("vllm", "rollout/vllm_engine.py"),
+        ("deepspeed", "trainer/zero.py"),
+        ("wandb", "metrics/wandb_sink.py"),
+    ],
+)
+def test_each_outside_system_has_one_module(library, module):
+    assert {str(path) for path, name in imports() if name.split(".")[0] == library} == {module}
+
+
+@pytest.mark.parametrize("page", ["configuration", "metrics"])
+def test_generated_pages_are_current(page):
+    expected = "\n".join(runpy.run_path(ROOT / "docs" / "generate.py")[page]())
+    assert (ROOT / "docs" / f"{page}.md").read_text() == expected, "run `make docs`"
+
+
+def test_the_monitoring_page_prints_what_it_says(capsys):
+    code = re.findall(r"```python\n(.*?)```", (ROOT / "docs/monitoring.md").read_text(), re.S)[-1]
+    exec(code)
+    assert float(capsys.readouterr().out) == pytest.approx(float(code.rsplit("# ")[-1]))
