@@ -66,7 +66,7 @@ def scaling(folder: Path) -> None:
     times = np.zeros((len(sizes), 10, 2))
     with library_output_to(None), Console() as console:
         reporter = Reporter(config, folder, codec, Categories(CATEGORIES, 20), console)
-        with reporter.writing(0):
+        with reporter.writing(first_step=0):
             reporter.step(1, batches[1], {}, {"step": 1})  # warm-up
             reporter.flush()
             for round_, size in np.ndindex(10, len(sizes)):

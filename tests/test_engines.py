@@ -9,6 +9,7 @@ import torch
 from tiny import END, EOS, configure, make_groups, make_tokenizer, open_model, plain_scores
 from transformers import AutoConfig
 
+from glassloop import UserError
 from glassloop.rollout.engine import Request, Sampling
 from glassloop.rollout.transformers_engine import TransformersEngine
 from glassloop.rollout.vllm_engine import VllmEngine
@@ -184,7 +185,7 @@ def test_the_engine_follows_large_updates_at_every_stage(cluster, models, name, 
             policy.update(make_groups([[1.0, -1.0]] * 2, seed=stage), 1, Clock(cluster))
             trained = open_model(models(kind)).requires_grad_(False)
             for key, tensor in policy.weights():
-                trained.get_parameter(key).copy_(tensor)
+                trained.get_parameter_or_buffer(key).copy_(tensor)
             assert gap(engine, trained) > 0.1
             engine.sync(policy.model, policy.weights())
             assert gap(engine, trained, 0.7) < 1e-4
@@ -194,7 +195,7 @@ def test_a_sync_that_misses_a_tensor_is_refused(cluster, models):
     model = open_model(models("untied"))
     with open_engine("vllm", models("untied"), cluster) as engine:
         weights = [pair for pair in model.named_parameters() if pair[0] != "lm_head.weight"]
-        with pytest.raises(RuntimeError, match=r"stale.*lm_head"):
+        with pytest.raises(UserError, match=r"stale.*lm_head"):
             engine.sync(model, weights)
 
 

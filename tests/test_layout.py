@@ -9,7 +9,7 @@ import pytest
 
 ROOT = Path(__file__).parents[1]
 PACKAGE = ROOT / "glassloop"
-LEVELS = {"__main__.py": 3, "scripts": 3, "trainer": 2, "rollout": 1, "metrics": 1}
+LEVELS = {"__main__.py": 4, "scripts": 3, "trainer": 2, "rollout": 1, "metrics": 1}
 
 
 def imports():

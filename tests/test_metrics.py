@@ -446,6 +446,7 @@ def test_load_and_speed():
         world_size=2,
         ranks=[1, 1, 1, 0],
         peak_flops=100,
+        sampled_tokens=40,
         training_flops=180,
         scoring_flops=20,
         prompt_limit=20,

@@ -1,5 +1,8 @@
 """Packing, attention and the chunked head, and the start-up check that chooses among them."""
 
+import os
+import shutil
+
 import numpy as np
 import pytest
 import torch
@@ -7,6 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from tiny import configure, make_groups, make_tokenizer, open_model, plain_scores
 
+from glassloop import UserError
 from glassloop.trainer.head import ChunkedHead
 from glassloop.trainer.packing import FILLER, Sample, pack, plan, row_tokens
 from glassloop.trainer.probe import choose_route
@@ -71,6 +75,24 @@ def test_flex_attention_has_the_same_mask(models, kind):
         open_scorer(models(kind)), open_model(models(kind)), Route.FLEX, samples
     )
     torch.testing.assert_close(found, expected, atol=1e-4, rtol=0)
+
+
+@torch.no_grad()
+def test_a_window_that_the_architecture_ignores_is_ignored(models):
+    """The start-up check is too short to reach it."""
+    folder, samples = models("stray_window"), samples_of(make_groups([[0] * 3], longest=200))
+    assert max(sample.fed for sample in samples) > 100
+    found, expected = score_both_ways(
+        open_scorer(folder), open_model(folder), Route.SHARED, samples
+    )
+    torch.testing.assert_close(found, expected, atol=1e-4, rtol=0)
+
+
+def test_damaged_weights_are_the_users_to_fix(models, tmp_path):
+    shutil.copytree(models(), tmp_path / "cut")
+    os.truncate(tmp_path / "cut" / "model.safetensors", 5000)
+    with pytest.raises(UserError, match="Cannot load"):
+        open_scorer(tmp_path / "cut")
 
 
 def test_the_head_keeps_no_logits_for_the_backward_pass():

@@ -4,6 +4,7 @@ import gzip
 import json
 import math
 import re
+import shutil
 import subprocess
 import sys
 from statistics import fmean, stdev
@@ -78,7 +79,7 @@ def test_the_console_has_a_line_a_step_and_no_noise(launched):
     lines = launched[1].stdout.splitlines()
     assert launched[1].stderr == "" and len(lines) == 4 + 3 + 4 + 1
     assert sum(bool(re.match(r"step \d/4  reward .* left", line)) for line in lines) == 4
-    assert "sampling with vllm" in lines[1] and "fast path" in lines[3]
+    assert "sampling with vllm" in lines[1] and "fast path" in lines[2]
 
 
 def test_the_engine_follows_the_trainer(run):
@@ -260,7 +261,7 @@ def test_resuming_from_an_older_checkpoint_loses_no_row(run, tmp_path):
     assert_wandb_has_every_row(resumed)
 
 
-def test_resuming_in_place_repeats_only_what_the_checkpoint_lacks(task, tmp_path):
+def test_resuming_in_place_repeats_only_what_the_checkpoint_lacks(task, models, tmp_path):
     settings = (
         "rollout.engine=transformers",
         "train.save_every=2",
@@ -270,8 +271,13 @@ def test_resuming_in_place_repeats_only_what_the_checkpoint_lacks(task, tmp_path
     whole = train(task, tmp_path / "whole", *settings)
     cut = train(task, tmp_path / "cut", *settings, "train.steps=2")
     with (cut / "metrics.jsonl").open("a") as file:  # as a kill during step 4 leaves it
-        file.write('{"step": 3, "stale": 1}\n{"step": 4, "rew')
+        file.write('{"step": 2, "to{"step": 3}\n{"step": 3, "stale": 1}\n{"step": 4, "rew')
+    before = [(cut / name).read_text() for name in ("config.yaml", "metrics.jsonl")]
+    with pytest.raises(glassloop.UserError, match="Cannot resume"):
+        train(task, cut, *settings, f"model.name={models('untied')}")
+    assert [(cut / name).read_text() for name in ("config.yaml", "metrics.jsonl")] == before
     train(task, cut, *settings)
+    assert [path.read_text() for path in cut.glob("replaced/*/metrics.jsonl")] == before[1:]
     assert untimed(read_steps(cut)) == untimed(read_steps(whole))
     assert [row["step"] for row in read_rows(cut)] == [1, 2, 2, 3, 4, 4]
     for change, message in [
@@ -281,6 +287,18 @@ def test_resuming_in_place_repeats_only_what_the_checkpoint_lacks(task, tmp_path
     ]:
         with pytest.raises(glassloop.UserError, match=message):
             train(task, cut, *settings, change)
+
+
+def test_resuming_with_no_checkpoint_starts_afresh_and_keeps_the_old_results(task, tmp_path):
+    settings = "rollout.engine=transformers", "data.eval=null", "run.resume=true"
+    old = read_rows(train(task, tmp_path, *settings, "train.steps=3"))
+    with pytest.raises(glassloop.UserError, match="already holds a run"):  # it finished
+        train(task, tmp_path, *settings)
+    shutil.rmtree(tmp_path / "model")
+    train(task, tmp_path, *settings, "train.steps=1")
+    (aside,) = (tmp_path / "replaced").iterdir()
+    assert read_rows(aside) == old and len(read_samples(aside, 3)) == 20
+    assert len(read_rows(tmp_path)) == len(list((tmp_path / "trajectories").iterdir())) == 1
 
 
 def test_export_and_eval(run, tmp_path, capfd):
@@ -409,6 +427,8 @@ def test_refills_replace_flat_groups_up_to_a_bound(
     assert len(trained) == 20 and row["rollout/discarded_groups"] == len(samples) / 4 - 5 > 0
     assert len({s["group_id"] for s in trained if s["advantage"]}) == trained_useful
     assert row["rollout/sampled_raw_reward"] == pytest.approx(fmean(s["score"] for s in samples))
+    tokens = sum(len(s["response_ids"]) for s in samples)
+    assert row["timing_per_token_ms/gen"] == pytest.approx(1000 * row["timing_s/gen"] / tokens)
     assert useful_rows or len(samples) == 20 * (1 + refills)
 
 

@@ -20,7 +20,13 @@ stages = pytest.mark.parametrize("stage", [1, 2, 3])
 
 # With a group that has no gradient, and one sample without it inside a group that has.
 ADVANTAGES = [[1.0, -0.5, -0.5, 0.3], [0.0, 0.0, 0.0], [0.7, 0.0, -1.4], [-1.0, 1.0]]
-BASE = ["train.lr=1e-3", "train.max_grad_norm=0", "rollout.temperature=0.7"]
+# At its default limits, ZeRO 3 would keep the whole of a tiny model gathered.
+ZERO = (
+    "train.deepspeed.zero_optimization={stage3_param_persistence_threshold: 100, "
+    "stage3_max_reuse_distance: 5e4, stage3_max_live_parameters: 5e4, "
+    "stage3_prefetch_bucket_size: 25000, reduce_bucket_size: 20000}"
+)
+BASE = ["train.lr=1e-3", "train.max_grad_norm=0", "rollout.temperature=0.7", ZERO]
 # Far above rounding noise, which Adam would otherwise turn into whole steps.
 SMOOTH = "train.eps=1e-4"
 
@@ -212,6 +218,46 @@ def test_a_gradient_that_is_not_finite_is_dropped_and_counted(cluster, models, s
     assert torch.equal(masters(policy), masters(untouched))
 
 
+def test_weights_can_be_gathered_after_a_forward_only_pass(cluster, models):
+    """ZeRO 3 has by then begun to prefetch for a backward pass that will not come."""
+    limits = [
+        f"{ZERO.split('=')[0]}.stage3_max_{k}=5e5" for k in ("reuse_distance", "live_parameters")
+    ]
+    settings = "train={zero_stage: 3, micro_batch_tokens: 1}", SMOOTH, *limits
+    policy, plain = start(cluster, models("deep"), *settings)
+    for step in (1, 2):
+        groups = make_groups(ADVANTAGES, seed=step)
+        update(policy, groups, step)
+        plain.step(groups)
+        assert error(flat(w for _, w in policy.weights()), flat(plain.model.parameters())) < 1e-4
+
+
+@stages
+def test_the_warm_up_reaches_the_optimizer(cluster, models, stage):
+    """Adam's first step moves a weight by the learning rate."""
+    policy, _ = start(cluster, models(), f"train={{zero_stage: {stage}, warmup_steps: 4}}")
+    before = masters(policy)
+    assert update(policy, make_groups(ADVANTAGES))["lr"] == [2.5e-4] * 2
+    assert float((masters(policy) - before).abs().max()) == pytest.approx(2.5e-4, rel=1e-3)
+
+
+@stages
+def test_saved_models_keep_their_buffers(cluster, models, tmp_path, stage):
+    folder, (policy, _) = (
+        cluster.gather(tmp_path)[0],
+        start(cluster, models("buffers"), f"train.zero_stage={stage}"),
+    )
+    save_checkpoint(policy, make_tokenizer(), State(1, 4, cluster.size, stage), folder)
+    save_model(policy, make_tokenizer(), folder / "model")
+    cluster.gather(None)
+    expected = open_model(models("buffers")).state_dict()
+    assert expected["model.layers.1.mlp.gate.e_score_correction_bias"].any()
+    for saved in ("model", "checkpoints/step_000001"):
+        torch.testing.assert_close(
+            open_model(folder / saved).state_dict(), expected, atol=0, rtol=0
+        )
+
+
 def test_update_kl_is_k3_from_old_to_the_new_weights(cluster, models):
     policy, plain = start(cluster, models(), "metrics.update_kl_samples=99", SMOOTH)
     groups = make_groups(ADVANTAGES)
@@ -271,3 +317,8 @@ def test_checkpoints_resume_and_export(cluster, models, tmp_path, stage, kind, d
     for each in (policy, resumed):
         update(each, make_groups(ADVANTAGES, seed=2), 2)
     assert torch.equal(masters(resumed), masters(policy))
+
+    frozen, _ = start(cluster, models(kind), *settings, "train.eps=1e9")  # a new setting holds
+    frozen.zero.load(folder / "checkpoints/step_000001")
+    update(frozen, make_groups(ADVANTAGES, seed=2), 2)
+    assert error(masters(frozen), flat(exported.parameters())) < 1e-8

@@ -43,6 +43,12 @@ KINDS = {
     "gpt2": ("gpt2", {}),
     "phi": ("phi", {"tie_word_embeddings": False}),  # its head has a bias
     "moe": ("qwen3_moe", {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}),
+    "stray_window": ("llama", {"sliding_window": 64}),  # which a Llama ignores
+    "buffers": (
+        "glm4_moe",
+        {"n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32},
+    ),
+    "deep": ("llama", {"num_hidden_layers": 24}),
     "scaled_head": ("granite", {"logits_scaling": 4.0}),
     "recurrent": ("lfm2", {"layer_types": ["conv", "full_attention"]}),
     "own_attention": ("bloom", {}),
@@ -72,6 +78,8 @@ def make_model(folder, kind):
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **SHAPE | settings))
     if kind == "phi":
         torch.nn.init.normal_(model.lm_head.bias)
+    if kind == "buffers":
+        torch.nn.init.normal_(model.model.layers[1].mlp.gate.e_score_correction_bias)
     model.save_pretrained(folder)
     make_tokenizer().save_pretrained(folder)
     # Sampling defaults that must not be inherited, and a second id that ends a response.

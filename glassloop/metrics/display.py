@@ -34,7 +34,10 @@ def format_validation(row: Mapping[str, float]) -> str:
         for key, number in row.items()
         if key.startswith("val-core/") and not key.endswith("/std")
     ]
-    return f"validation at step {row['step']}:  {'  '.join(parts) or 'no sample got a score'}"
+    failures = ("/errors", "/timeouts", "/unjudged")
+    if unscored := sum(count for key, count in row.items() if key.endswith(failures)):
+        parts.append(f"({unscored:.0f} samples got no score and are left out)")
+    return f"validation at step {row['step']}:  {'  '.join(parts)}"
 
 
 def format_duration(seconds: float) -> str:

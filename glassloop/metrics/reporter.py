@@ -47,9 +47,7 @@ class Reporter:
         self._step_ends: list[float] = []
 
     @contextmanager
-    def writing(self, steps_done: int) -> Iterator[None]:
-        first_step = steps_done + 1 if steps_done else 0
-        sinks.drop_rows_from(self._folder / "metrics.jsonl", first_step)
+    def writing(self, first_step: int) -> Iterator[None]:
         if self._categories.warning:
             log.warning(self._categories.warning)
         mode = wandb_mode(self._config.run)
@@ -114,6 +112,7 @@ class Reporter:
             number=step,
             updates=config.train.updates_per_step,
             max_new_tokens=config.rollout.max_new_tokens,
+            sampled_tokens=sum(len(t.response_ids) for g in groups for t in g.trajectories),
         )
         if config.rollout.max_refills:
             scores = column([t.grade.score for group in groups for t in group.trajectories])

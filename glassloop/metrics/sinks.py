@@ -23,19 +23,6 @@ def append_row(path: Path, row: Mapping[str, float]) -> None:
         file.write(json.dumps(row, allow_nan=False) + "\n")
 
 
-def drop_rows_from(path: Path, step: int) -> None:
-    """Cut the file where the steps that a resumed run will repeat begin, or at a torn line."""
-    if not path.exists():
-        return
-    with path.open("rb+") as file:
-        end = 0
-        for line in file:
-            if not line.endswith(b"\n") or json.loads(line)["step"] >= step:
-                break
-            end += len(line)
-        file.truncate(end)
-
-
 class TensorBoardSink:
     def __init__(self, folder: Path, first_step: int) -> None:
         from torch.utils.tensorboard import SummaryWriter

@@ -68,7 +68,7 @@ class TransformersEngine:
             raise RuntimeError("Requests are still running: abort them before a weight sync.")
         self.model.to(self._device)
         for name, tensor in weights:
-            self.model.get_parameter(name).copy_(tensor)
+            self.model.get_parameter_or_buffer(name).copy_(tensor)
         self._asleep = False
 
     def close(self) -> None:

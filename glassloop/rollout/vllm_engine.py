@@ -34,6 +34,11 @@ def _import_vllm() -> Any:
 def check_engine_args(args: dict[str, Any]) -> None:
     if fixed := sorted(_FIXED_ARGS & args.keys()):
         raise UserError(f"glassloop sets rollout.engine_args.{fixed[0]} itself. Remove it.")
+    if "max_model_len" in args:  # a shorter one would cut responses behind the trainer's back
+        raise UserError(
+            "vLLM's max_model_len is the longest prompt plus max_new_tokens. Remove "
+            "rollout.engine_args.max_model_len, and set data.max_prompt_tokens instead."
+        )
     if "hf_token" in args:
         raise UserError("The config is saved and logged: move hf_token to the variable HF_TOKEN.")
     vllm = _import_vllm()
@@ -151,7 +156,10 @@ def _load(target: Any, weights: Iterator[tuple[str, Any]]) -> None:
     loaded = target.load_weights(weights)
     missed = {name for name, _ in target.named_parameters()} - loaded if loaded is not None else ()
     if missed:
-        raise RuntimeError(f"The weight sync left these of vLLM's tensors stale: {sorted(missed)}")
+        raise UserError(
+            f"A weight sync would leave {len(missed)} of vLLM's tensors stale, such as "
+            f"{min(missed)}. Set rollout.engine=transformers for this model."
+        )
 
 
 @contextmanager

@@ -107,7 +107,9 @@ def _dense_attention(
     return scores.softmax(-1, dtype=torch.float32).to(v.dtype) @ v
 
 
-def _window(config: Any, layer: int) -> int | None:
+def _window(config: Any, layer: int, passed: bool) -> int | None:
+    if not hasattr(type(config), "sliding_window") and not passed:
+        return None  # a key left in config.json that this architecture does not read
     kinds = getattr(config, "layer_types", None)
     if kinds and kinds[layer] != "sliding_attention":
         return None
@@ -130,7 +132,7 @@ def _attention(
         x is not None for x in (attention_mask, extras.get("s_aux"), extras.get("position_bias"))
     ):
         raise NotImplementedError("its attention has a mask, sinks or biases of its own")
-    window = _window(module.config, module.layer_idx)
+    window = _window(module.config, module.layer_idx, passed="sliding_window" in extras)
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling
     return shared_prompts.attend(query, key, value, scale, window, softcap), None
 

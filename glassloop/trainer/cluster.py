@@ -8,6 +8,8 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
+from glassloop.errors import UserError
+
 T = TypeVar("T")
 
 
@@ -21,6 +23,8 @@ class Cluster:
         self.device = torch.device("cpu")
         if torch.cuda.is_available():
             self.device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
+            if self.device.index >= (count := torch.cuda.device_count()):
+                raise UserError(f"This host has {count} GPUs: lower --nproc-per-node to that.")
             torch.cuda.set_device(self.device)
         if not dist.is_initialized():
             # One process needs no rendezvous, and so no free port.

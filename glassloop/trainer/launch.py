@@ -21,11 +21,13 @@ def _launch(config: Config, training: bool) -> Path:
     with open_inputs(config, training) as inputs:
         with library_output_to(None):
             from glassloop.trainer import loop
-            from glassloop.trainer.run import open_run
+            from glassloop.trainer.run import open_run, recording, start_policy
 
         with open_run(config, inputs) as run:
-            if training:
-                loop.train(run)
-            else:
-                loop.validate(run, 0)
+            policy = start_policy(run) if training else None
+            with recording(run):
+                if policy:
+                    loop.train(run, policy)
+                else:
+                    loop.validate(run, 0)
     return run.folder

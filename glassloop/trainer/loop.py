@@ -10,15 +10,14 @@ from glassloop.trainer.clock import Clock
 from glassloop.trainer.collect import training_groups, validation_groups
 from glassloop.trainer.hardware import memory_use, peak_flops, profiled
 from glassloop.trainer.policy import Policy
-from glassloop.trainer.run import Run, start_policy
+from glassloop.trainer.run import Run
 from glassloop.trajectory import Group
 
 log = logging.getLogger(__name__)
 
 
-def train(run: Run) -> None:
-    policy, settings = start_policy(run), run.config.train
-    machine = _describe(run, policy)
+def train(run: Run, policy: Policy) -> None:
+    settings, machine = run.config.train, _describe(run, policy)
     if run.inputs.start.step == 0:
         validate(run, 0)
 

@@ -20,7 +20,7 @@ from glassloop.rollout.sampler import Sampler
 from glassloop.rollout.transformers_engine import TransformersEngine
 from glassloop.rollout.vllm_engine import VllmEngine
 from glassloop.trainer.cluster import Cluster, join_cluster
-from glassloop.trainer.folder import make_folder
+from glassloop.trainer.folder import make_folder, set_aside
 from glassloop.trainer.inputs import Inputs
 from glassloop.trainer.policy import Policy
 from glassloop.trainer.scorer import compute_dtype, load_model
@@ -60,14 +60,24 @@ def open_run(config: Config, inputs: Inputs) -> Iterator[Run]:
     categories = Categories([p.problem.category for p in prompts], config.metrics.max_categories)
     reporter = Reporter(config, folder, inputs.codec, categories, inputs.console)
 
-    with ExitStack() as stack:
-        stack.enter_context(library_output_to(folder / "logs" / f"rank{cluster.rank}.log"))
-        engine = stack.enter_context(closing(_start_engine(config, inputs, cluster)))
-        if cluster.rank == 0:
-            (folder / "config.yaml").write_text(dump_config(config))
-            stack.enter_context(reporter.writing(inputs.start.step))
+    with (
+        library_output_to(folder / "logs" / f"rank{cluster.rank}.log"),
+        closing(_start_engine(config, inputs, cluster)) as engine,
+    ):
         sampler = Sampler(engine, inputs.codec, inputs.grader, config.run.seed)
         yield Run(config, folder, cluster, inputs, engine, sampler, order, reporter)
+
+
+@contextmanager
+def recording(run: Run) -> Iterator[None]:
+    """The first rank writes results in this block. Nothing in the folder is replaced before it."""
+    with ExitStack() as stack:
+        if run.cluster.rank == 0:
+            first_step = run.inputs.start.step + 1 if run.inputs.checkpoint else 0
+            set_aside(run.folder, first_step)
+            (run.folder / "config.yaml").write_text(dump_config(run.config))
+            stack.enter_context(run.reporter.writing(first_step))
+        yield
 
 
 def start_policy(run: Run) -> Policy:

@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any
 
 import torch
+from safetensors import SafetensorError
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 from transformers import AutoModelForCausalLM
@@ -45,7 +46,7 @@ def load_model(config: ModelConfig, device: torch.device) -> Any:
             trust_remote_code=config.trust_remote_code,
             output_loading_info=True,
         )
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, SafetensorError) as error:
         raise UserError(
             f"Cannot load '{config.name}' as a causal language model: "
             f"{str(error).strip().splitlines()[0]} Check model.name."

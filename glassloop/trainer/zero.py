@@ -104,24 +104,45 @@ class ZeroModel:
         return norm
 
     def weights(self, module: nn.Module) -> Iterator[tuple[str, Tensor]]:
-        """Each whole tensor in turn. A tied one comes once."""
+        """Each whole tensor that a saved model holds, in turn. A tied one comes once."""
         sharded = self.engine.zero_optimization_partition_weights()
+        if sharded:  # a forward-only pass leaves prefetches in flight, which cannot be gathered
+            self.engine.optimizer.empty_partition_cache()
         for name, parameter in module.named_parameters():
             with deepspeed.zero.GatheredParameters([parameter], enabled=sharded):
                 tensor = parameter.detach().clone() if sharded else parameter.detach()
             yield name, tensor
+        yield from _stored_buffers(module)
 
     def master_weights(self, module: nn.Module) -> Iterator[tuple[str, Tensor]]:
         """The same in float32, from the optimizer's shards."""
         for name, parameter in module.named_parameters():
             yield name, deepspeed.utils.safe_get_full_fp32_param(parameter)
+        yield from _stored_buffers(module)
 
     def save(self, folder: Path) -> None:
         self.engine.save_checkpoint(str(folder), tag=_TAG, save_latest=False)
 
     def load(self, folder: Path) -> None:
-        if self.engine.load_checkpoint(str(folder), tag=_TAG)[0] is None:
-            raise UserError(f"{folder} holds no weights. Resume from another checkpoint.")
+        """Weights and moments come from the checkpoint; AdamW's settings stay the config's."""
+        keys = "betas", "eps", "weight_decay"
+        settings = [{key: g[key] for key in keys} for g in self.engine.optimizer.param_groups]
+        try:
+            if self.engine.load_checkpoint(str(folder), tag=_TAG)[0] is None:
+                raise FileNotFoundError("DeepSpeed's files are missing")
+        except Exception as error:  # damage and a foreign model show up as errors of any type
+            raise UserError(
+                f"Cannot resume from {folder}: {error!s:.300}\nUse the model and the settings "
+                "that wrote it, as in its run's config.yaml, or another checkpoint."
+            ) from None
+        for group, own in zip(self.engine.optimizer.param_groups, settings, strict=True):
+            group.update(own)
+
+
+def _stored_buffers(module: nn.Module) -> list[tuple[str, Tensor]]:
+    """Such as a router's bias: not trained, but lost if a saved model lacks it."""
+    stored = module.state_dict().keys()
+    return [(name, buffer) for name, buffer in module.named_buffers() if name in stored]
 
 
 def freeze(module: nn.Module, config: TrainConfig, dtype: torch.dtype) -> nn.Module:

@@ -52,7 +52,7 @@ METRICS = [
            "Each further number that a reward returns. The built-in ones give `incorrect_format`, "
            "1 when they find no answer."),
     Metric("rollout/discarded_groups", value, lambda b: b.step.discarded_groups,
-           "With refills: groups that were sampled but not trained on. No other key counts them."),
+           "With refills: groups that were sampled but not trained on."),
     Metric("rollout/sampled_raw_reward", mean, lambda b: b.step.sampled_scores,
            "With refills: the score of all that was sampled, discarded groups included."),
     *mmm("critic/score", lambda b: np.where(b.counts > 0, b.sample.score, np.nan),

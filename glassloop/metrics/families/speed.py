@@ -1,4 +1,4 @@
-"""Time and load. A phase's seconds are those of the slowest rank."""
+"""Time and load: each phase lasts as long as its slowest rank takes."""
 
 from collections.abc import Callable
 
@@ -59,7 +59,8 @@ METRICS = [
              ("perf/time_per_step",) if phase == "step" else ())
       for phase, meaning in _PHASES.items()),
     Metric("timing_per_token_ms/gen", value,
-           lambda b: 1000 * b.seconds.gen / b.sample.response_length.sum(), "Per response token."),
+           lambda b: 1000 * b.seconds.gen / b.step.sampled_tokens,
+           "Per response token, those of discarded groups included."),
     Metric("timing_per_token_ms/adv", value, lambda b: 1000 * b.seconds.adv / _tokens(b).sum(),
            "Per token of prompt or response."),
     Metric("timing_per_token_ms/update_actor", value,
