@@ -79,6 +79,7 @@ MISTAKES = {
     "data.train=missing.jsonl": "missing.jsonl",
     "data.eval=data/missing.jsonl": "missing.jsonl",
     "data.train=empty.jsonl": "empty.jsonl",
+    "data.train=own.jsonl": "choose another reward.name",
     "data.train=null": "data.train is not set",
     "train.step=3": "Unknown key train.step. Did you mean train.steps?",
     "trian.lr=1": "Did you mean train?",
@@ -121,6 +122,7 @@ def test_a_mistake_exits_2_before_any_weights_load(argument, models, tmp_path, m
     monkeypatch.setenv("NETRC", str(tmp_path / "none"))
     monkeypatch.delenv("WANDB_API_KEY", raising=False)
     (tmp_path / "empty.jsonl").touch()
+    (tmp_path / "own.jsonl").write_text('{"prompt": "The capital of France?", "answer": "Paris"}')
     (tmp_path / "metrics.jsonl").touch()
     model = f"model.name={models()}"
     capfd.readouterr()

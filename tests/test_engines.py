@@ -16,6 +16,7 @@ from glassloop.rollout.vllm_engine import VllmEngine
 from glassloop.trainer.clock import Clock
 from glassloop.trainer.policy import Policy
 from glassloop.trainer.scorer import load_model
+from glassloop.trainer.update import update
 
 pytestmark = pytest.mark.slow
 
@@ -182,7 +183,7 @@ def test_the_engine_follows_large_updates_at_every_stage(cluster, models, name, 
         for stage in (1, 2, 3):
             config = configure(models(kind), f"train={{zero_stage: {stage}, lr: 0.02}}")
             policy = Policy(config, cluster, make_tokenizer())
-            policy.update(make_groups([[1.0, -1.0]] * 2, seed=stage), 1, Clock(cluster))
+            update(policy, make_groups([[1.0, -1.0]] * 2, seed=stage), 1, Clock(cluster))
             trained = open_model(models(kind)).requires_grad_(False)
             for key, tensor in policy.weights():
                 trained.get_parameter_or_buffer(key).copy_(tensor)

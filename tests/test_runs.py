@@ -89,6 +89,13 @@ def test_the_engine_follows_the_trainer(run):
     assert [step for step in steps if "val-core/held/acc/mean@16" in steps[step]] == [0, 2, 4]
 
 
+def test_the_policy_learns(task, tmp_path):
+    settings = "rollout={max_new_tokens: 12, samples_per_prompt: 8}", "eval.samples_per_prompt=8"
+    steps = read_steps(train(task, tmp_path, *settings, "train={steps: 25, lr: 0.01}"))
+    before, after = (steps[step]["val-aux/held/score/mean@8"] for step in (0, 25))
+    assert before < 0.4 and after > 0.8
+
+
 def test_trajectories_hold_what_the_model_saw_and_wrote(run, models):
     model, samples = open_model(models()), read_samples(run, 1)
     assert [s["repetition_id"] for s in samples] == [0, 1, 2, 3] * 5

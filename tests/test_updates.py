@@ -14,6 +14,7 @@ from glassloop.metrics.splits import Categories
 from glassloop.trainer.checkpoints import State, export, save_checkpoint, save_model
 from glassloop.trainer.clock import Clock
 from glassloop.trainer.policy import Policy
+from glassloop.trainer.update import update as run_update
 
 pytestmark = pytest.mark.slow
 stages = pytest.mark.parametrize("stage", [1, 2, 3])
@@ -37,7 +38,7 @@ def start(cluster, model, *overrides):
 
 
 def update(policy, groups, step=1):
-    return policy.update(groups, step, Clock(policy.cluster))
+    return run_update(policy, groups, step, Clock(policy.cluster))
 
 
 def flat(tensors):

@@ -11,6 +11,7 @@ from glassloop.trainer.collect import training_groups, validation_groups
 from glassloop.trainer.hardware import memory_use, peak_flops, profiled
 from glassloop.trainer.policy import Policy
 from glassloop.trainer.run import Run
+from glassloop.trainer.update import update
 from glassloop.trajectory import Group
 
 log = logging.getLogger(__name__)
@@ -48,7 +49,7 @@ def _step(run: Run, policy: Policy, step: int, clock: Clock) -> tuple[list[Group
         with clock("adv"):
             for group in groups:
                 assign_advantages(group, run.config)
-        facts = policy.update([group for group in groups if not group.discarded], step, clock)
+        facts = update(policy, [group for group in groups if not group.discarded], step, clock)
         with clock("sync_weights"):
             run.engine.sync(policy.model, policy.weights())
     return groups, facts

@@ -38,6 +38,13 @@ def basics(held_out: bool) -> list[dict[str, Any]]:
     ]
 
 
+def basics_gold(answer: Any) -> str:
+    """Refuses other data, which the quickstart's reward would otherwise score 0 throughout."""
+    if not (str(answer).isdigit() or answer in NOUNS):
+        raise ValueError("it grades only the built-in task's words and whole numbers")
+    return str(answer)
+
+
 def basics_reward(response: str, answer: Any, row: dict[str, Any]) -> dict[str, Any]:
     """A number is right if it is the last one written; a word, if no other noun is named."""
     if str(answer).isdigit():

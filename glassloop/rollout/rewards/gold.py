@@ -3,12 +3,13 @@
 import reprlib
 
 from glassloop.errors import UserError
+from glassloop.rollout.data.tasks import basics_gold
 from glassloop.rollout.rewards.choice import choice_gold
 from glassloop.rollout.rewards.exact import exact_gold
 from glassloop.rollout.rewards.notation import math_gold
 from glassloop.trajectory import Problem
 
-READERS = {"math": math_gold, "choice": choice_gold, "exact": exact_gold, "basics": exact_gold}
+READERS = {"math": math_gold, "choice": choice_gold, "exact": exact_gold, "basics": basics_gold}
 
 
 def check_gold(reward: str, problem: Problem) -> None:
@@ -20,5 +21,5 @@ def check_gold(reward: str, problem: Problem) -> None:
         raise UserError(
             f"The reward {reward} cannot use the answer {reprlib.repr(problem.answer)} of row "
             f"{problem.instance_id} in {problem.source}: {error}. Correct the row, set "
-            "data.answer_key to the column with the answers, or choose another reward."
+            "data.answer_key to the column with the answers, or choose another reward.name."
         ) from None
