@@ -5,6 +5,8 @@ The names in `__all__`, here and in `glassloop.metrics`, are the public Python i
 
 from glassloop._lazy import lazy_exports
 
+__version__ = "0.1.0"
+
 _EXPORTS = {
     "Config": ".configs.schema",
     "UserError": ".errors",

@@ -6,8 +6,8 @@ import os
 import sys
 from collections.abc import Sequence
 from importlib import import_module
-from importlib.metadata import version
 
+from glassloop import __version__
 from glassloop.errors import UserError
 from glassloop.terminal import printable
 
@@ -28,7 +28,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         epilog="commands:\n" + "\n".join(f"  {name:8}{text}" for name, text in COMMANDS.items()),
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
-    parser.add_argument("--version", action="version", version=f"glassloop {version('glassloop')}")
+    parser.add_argument("--version", action="version", version=f"glassloop {__version__}")
     parser.add_argument("command", choices=COMMANDS)
     parser.add_argument("arguments", nargs=argparse.REMAINDER, help="see glassloop COMMAND --help")
     chosen = parser.parse_args(argv)
