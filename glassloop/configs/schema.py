@@ -12,6 +12,8 @@ from pydantic import (
     model_validator,
 )
 
+from glassloop.configs.conflicts import conflicts
+
 
 def _listed(value: Any) -> Any:
     return [] if value is None else value if isinstance(value, list) else [value]
@@ -59,6 +61,8 @@ class DataConfig(Section):
     """The column that holds the gold answer. Unset: found by name."""
     category_key: Name | None = None
     """The column or metadata field that holds the category. Unset: found by name."""
+    completion_key: Name | None = None
+    """The column that holds a completion to distil on. Unset: `completion` or a final reply."""
     system: str | None = None
     """A system prompt for the rows that have none."""
     chat_template: bool = True
@@ -73,7 +77,7 @@ class DataConfig(Section):
 
 class RewardConfig(Section):
     name: RewardSpec | None = None
-    """`math`, `choice`, `exact` or `path.py:callable`; or a mapping of these to weights."""
+    """`math`, `choice`, `exact`, `code` or `path.py:callable`; or a mapping of these to weights."""
     by_source: dict[str, RewardSpec] = {}
     """A reward for each data source named here. The other sources use `reward.name`."""
     timeout_s: float = Field(10.0, gt=0)
@@ -98,7 +102,7 @@ class RolloutConfig(Section):
     samples_per_prompt: int = Field(8, ge=1)
     """Responses in a group."""
     max_new_tokens: int = Field(256, ge=1)
-    """The longest response."""
+    """The longest response, in each turn."""
     # vLLM's range. It silently raises a lower one, which the trainer would not follow.
     temperature: float = Field(1.0, ge=0.01, le=2)
     """Used for sampling and for the trainer's log-probs alike."""
@@ -108,6 +112,14 @@ class RolloutConfig(Section):
     """Sample from this many of the likeliest tokens. Unset, 0 or -1: from all."""
     stop: Names = []
     """Texts that end a response. They stay in it and are trained on."""
+    env: Name | None = None
+    """`calculator`, `python`, `retry` or `path.py:callable`. Unset: one turn."""
+    max_turns: int = Field(4, ge=1)
+    """The model's turns in an episode, with an environment."""
+    max_episode_tokens: int | None = Field(None, ge=1)
+    """Tokens after the prompt, replies included. Unset: `max_turns` x (`max_new_tokens` + 512)."""
+    env_timeout_s: float = Field(60.0, gt=0)
+    """Seconds that one call to the environment may take before its episode is ended."""
     max_refills: int = Field(0, ge=0)
     """Extra rounds of sampling that replace groups whose scores are all equal (DAPO)."""
     sleep: bool = False
@@ -117,10 +129,30 @@ class RolloutConfig(Section):
     engine_args: dict[str, Any] = {}
     """Further arguments for `vllm.LLM`."""
 
+    def response_limit(self, per_turn: int | None = None) -> int:
+        """The most tokens that can follow a prompt."""
+        per_turn = per_turn or self.max_new_tokens
+        if self.env is None:
+            return per_turn
+        return self.max_episode_tokens or self.max_turns * (per_turn + 512)
+
+
+class SandboxConfig(Section):
+    timeout_s: float = Field(5.0, gt=0)
+    """Seconds that model-written code may run: one tool call, or all the tests of one response."""
+    memory_mb: int = Field(1024, ge=64)
+    """MiB of memory for that code."""
+    output_kb: int = Field(64, ge=1)
+    """KiB of output, beyond which it is stopped."""
+    allow_unisolated: bool = False
+    """Where bubblewrap does not work, run that code anyway, with your files and network."""
+
 
 class ObjectiveConfig(Section):
     policy_weight: float = Field(1.0, ge=0)
     """The weight of the clipped policy loss."""
+    distill_weight: float = Field(0.0, ge=0)
+    """The weight of the divergence from the teacher. 0: a teacher only watches."""
     kl_coef: float = Field(0.0, ge=0)
     """The weight of the KL to the starting model. 0: no reference model is loaded."""
     kl_estimator: Literal["k1", "k2", "k3"] = "k3"
@@ -149,6 +181,24 @@ class ObjectiveConfig(Section):
     """The weight's lower bound when masking. Unset: 1 / `importance_max`."""
     mask_truncated: bool = False
     """Leave responses that hit the length limit out of the loss and its denominator."""
+    beta: float = Field(0.5, ge=0, le=1)
+    """The generalised JSD's mix: 0 is KL(teacher, student), and 1 the reverse."""
+    temperature: float = Field(1.0, gt=0)
+    """The temperature of both sides in the divergence and the gaps."""
+    top_k: int | None = Field(None, ge=1)
+    """Take the divergence over this many tokens. Unset: the full vocabulary."""
+    top_k_ids: Literal["teacher", "student"] = "teacher"
+    """Whose likeliest tokens those are. A served teacher knows only its own."""
+    top_k_tail: bool = False
+    """Put all other tokens in one more bucket. `false`: renormalise on the k."""
+    distill_estimator: Literal["distribution", "sampled"] = "distribution"
+    """`sampled` estimates the reverse KL from the sampled token alone, and needs `beta=1`."""
+    entropy_weighting: bool = False
+    """Weight each token's divergence by exp(-teacher entropy). It costs a further teacher pass."""
+    on_policy_fraction: float = Field(1.0, ge=0, le=1)
+    """The share of the steps that train on the student's own samples."""
+    off_policy_source: Literal["auto", "data", "teacher"] = "auto"
+    """Who writes the other steps' completions. `auto` is the data, if it has any."""
 
     @property
     def ratio_bounds(self) -> tuple[float, float]:
@@ -158,6 +208,43 @@ class ObjectiveConfig(Section):
     def importance_bounds(self) -> tuple[float, float]:
         low = 1 / self.importance_max if self.importance_min is None else self.importance_min
         return low, self.importance_max
+
+
+class TeacherConfig(Section):
+    model: Name | None = None
+    """A hub id or a folder: a frozen local teacher. With `teacher.url`, the model to ask for."""
+    url: Name | None = None
+    """A vLLM server, such as `http://127.0.0.1:8000`. Its key is read from `VLLM_API_KEY`."""
+    self_distill: bool = False
+    """The teacher is a moving average of the student, and sees a hint (SDPO)."""
+    offload: bool = False
+    """Keep a local teacher's weights in host memory between uses."""
+    batch_size: int = Field(4, ge=1)
+    """Samples in one request to the server."""
+    concurrency: int = Field(8, ge=1)
+    """Requests that each rank has open at one time."""
+    timeout_s: float = Field(120.0, gt=0)
+    """Seconds to wait for the server's answer to one request."""
+    retry_for_s: float = Field(180.0, ge=0)
+    """Seconds for which a failed request is tried again, before the run saves and ends."""
+    ema_rate: float = Field(0.05, ge=0, le=1)
+    """The share of the student that the moving average takes on after each step."""
+    feedback: Literal["without_solution", "always", "never"] = "without_solution"
+    """When the hint holds the reward's feedback."""
+    solution_label: str = "Correct solution:"
+    """The line before a sibling's answer in the hint."""
+    feedback_label: str = "Feedback on an earlier attempt:"
+    """The line before the feedback."""
+    instruction: str = "Now answer the question."
+    """The hint's last line."""
+    max_prompt_tokens: int = Field(10240, ge=1)
+    """A hint is shortened until the teacher's prompt has at most this many tokens."""
+
+    @property
+    def kind(self) -> Literal["self", "served", "local"] | None:
+        if self.self_distill:
+            return "self"
+        return "served" if self.url else "local" if self.model else None
 
 
 class TrainConfig(Section):
@@ -224,6 +311,8 @@ class MetricsConfig(Section):
     """Log a value under each of its names, so that verl's and slime's dashboards work."""
     max_categories: int = Field(20, ge=1)
     """The most frequent categories get splits of their own. The rest go under `other`."""
+    overlap_k: int | None = Field(None, ge=1)
+    """The k of `gkd/topk_overlap`. Unset: `objective.top_k` when that is set, else 20."""
     repetition_window: int = Field(10000, ge=1)
     """A response repeats itself if its last so many characters compress more than tenfold."""
     update_kl_samples: int | None = Field(None, ge=0)
@@ -261,26 +350,24 @@ class Config(Section):
     data: DataConfig = DataConfig()
     reward: RewardConfig = RewardConfig()
     rollout: RolloutConfig = RolloutConfig()
+    sandbox: SandboxConfig = SandboxConfig()
     objective: ObjectiveConfig = ObjectiveConfig()
+    teacher: TeacherConfig = TeacherConfig()
     train: TrainConfig = TrainConfig()
     eval: EvalConfig = EvalConfig()
     metrics: MetricsConfig = MetricsConfig()
     run: RunConfig = RunConfig()
 
+    @property
+    def overlap_k(self) -> int:
+        return self.metrics.overlap_k or self.objective.top_k or 20
+
+    @property
+    def has_reward(self) -> bool:
+        return bool(self.reward.name or self.reward.by_source)
+
     @model_validator(mode="after")
     def _sections_agree(self) -> Self:
-        if self.train.updates_per_step > self.rollout.prompts_per_step:
-            raise ValueError(
-                "Each update needs a whole group: lower train.updates_per_step "
-                f"({self.train.updates_per_step}) to at most rollout.prompts_per_step "
-                f"({self.rollout.prompts_per_step})."
-            )
-        if self.reward.overlong_buffer > self.rollout.max_new_tokens:
-            raise ValueError(
-                "The length penalty would start before the response does: lower "
-                f"reward.overlong_buffer ({self.reward.overlong_buffer}) to at most "
-                f"rollout.max_new_tokens ({self.rollout.max_new_tokens})."
-            )
-        if self.run.resume is True and self.run.dir is None:
-            raise ValueError("run.resume=true needs the folder to go on in: set run.dir.")
+        for conflict in conflicts(self):
+            raise ValueError(conflict)
         return self

@@ -1,0 +1,81 @@
+"""Settings that are each valid but cannot hold together, with the fix for each."""
+
+import re
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from glassloop.configs.schema import Config
+
+
+def conflicts(config: "Config") -> Iterator[str]:
+    rollout = config.rollout
+    if config.train.updates_per_step > rollout.prompts_per_step:
+        yield (
+            "Each update needs a whole group: lower train.updates_per_step "
+            f"({config.train.updates_per_step}) to at most rollout.prompts_per_step "
+            f"({rollout.prompts_per_step})."
+        )
+    if config.reward.overlong_buffer > rollout.response_limit():
+        key = "max_episode_tokens" if rollout.env else "max_new_tokens"
+        yield (
+            "The length penalty would start before the response does: lower "
+            f"reward.overlong_buffer ({config.reward.overlong_buffer}) to at most "
+            f"rollout.{key} ({rollout.response_limit()})."
+        )
+    if config.run.resume is True and config.run.dir is None:
+        yield "run.resume=true needs the folder to go on in: set run.dir."
+    if rollout.env == "retry" and not config.has_reward:
+        yield "rollout.env=retry needs a reward to tell wrong answers by: set reward.name."
+    yield from _distillation(config)
+    if config.teacher.kind == "served":
+        yield from _server(config)
+
+
+def _distillation(config: "Config") -> Iterator[str]:
+    objective, teacher = config.objective, config.teacher
+    if teacher.self_distill and (teacher.model or teacher.url):
+        yield "A run has one teacher: with teacher.self_distill, set teacher.model and url to null."
+    if objective.distill_weight and not teacher.kind:
+        yield (
+            "objective.distill_weight needs a teacher: set teacher.model, teacher.url or "
+            "teacher.self_distill=true."
+        )
+    if objective.distill_estimator == "sampled" and (
+        objective.beta != 1 or objective.on_policy_fraction != 1
+    ):
+        yield (
+            "objective.distill_estimator=sampled estimates the reverse KL from the student's own "
+            "samples: set objective.beta=1 and objective.on_policy_fraction=1."
+        )
+    if objective.top_k == 1 and not objective.top_k_tail and objective.distill_weight:
+        yield (
+            "Renormalised on one token, both sides are equal and nothing is learned: raise "
+            "objective.top_k, or set objective.top_k_tail=true."
+        )
+    if objective.on_policy_fraction < 1 and not objective.distill_weight:
+        yield (
+            "Only distillation learns from completions that the student did not sample: set "
+            "objective.distill_weight, or objective.on_policy_fraction=1."
+        )
+
+
+def _server(config: "Config") -> Iterator[str]:
+    objective, url = config.objective, str(config.teacher.url)
+    if re.search("[@?#]", url):  # the address is not repeated: it may hold a key
+        yield (
+            "The config is saved and logged, so teacher.url may hold no login or query. "
+            "Put the server's key in the variable VLLM_API_KEY."
+        )
+    if not re.fullmatch(r"https?://\S+", url):
+        yield "teacher.url must start with http:// or https://, as in http://127.0.0.1:8000."
+    local = "or use a local teacher: teacher.model with teacher.url=null."
+    if objective.temperature != 1:
+        yield f"A server scores only at temperature 1. Set objective.temperature=1, {local}"
+    if objective.top_k_ids != "teacher":
+        yield f"A server gives only its own top k. Set objective.top_k_ids=teacher, {local}"
+    if objective.entropy_weighting:
+        yield f"A server gives no entropy. Set objective.entropy_weighting=false, {local}"
+    whole = objective.top_k is None and objective.distill_estimator == "distribution"
+    if whole and objective.distill_weight:
+        yield f"A server does not give the full vocabulary. Set objective.top_k=20, {local}"
