@@ -8,8 +8,9 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from glassloop.configs.schema import RewardConfig
+from glassloop.configs.schema import RewardConfig, SandboxConfig
 from glassloop.errors import UserError, did_you_mean
+from glassloop.rollout.data.columns import ANSWER, Column
 from glassloop.rollout.data.readers import read_rows
 from glassloop.rollout.rewards.gold import READERS
 from glassloop.rollout.rewards.grader import Grader
@@ -21,26 +22,33 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     defaults = RewardConfig()
     add = parser.add_argument
     add("file", type=Path, help="JSON Lines, JSON, Parquet or CSV")
-    add("--reward", required=True, metavar="NAME", help="math, choice, exact or path.py:callable")
+    add("--reward", required=True, metavar="NAME", help="math, choice, exact, code, file.py:name")
     add("--response-key", default="response", help="the responses' column; a.b for a nested one")
     add("--answer-key", default="answer", help="the gold answers' column")
     add("--timeout", type=float, default=defaults.timeout_s, help="seconds for one response")
     add("--threshold", type=float, default=defaults.correct_threshold, help="least correct score")
+    add("--code-timeout", type=float, default=SandboxConfig().timeout_s, help="seconds for tests")
+    add("--allow-unisolated", action="store_true", help="run code even where bubblewrap cannot")
 
 
 def run(args: argparse.Namespace) -> None:
     if not (0 < args.timeout < math.inf and math.isfinite(args.threshold) and args.reward):
         raise UserError("Give --reward a name, --timeout a number above 0, --threshold a number.")
+    if not 0 < args.code_timeout < math.inf:
+        raise UserError("Give --code-timeout a number of seconds above 0.")
     rows = read_rows(args.file)
     responses = _column(rows, args.response_key, "--response-key")
-    # A reward of the user's own may need no gold answer.
+    # `code`, or a reward of the user's own, may need no gold answer.
     needed = args.reward in READERS or args.answer_key != "answer"
     answers = _column(rows, args.answer_key, "--answer-key", needed)
     config = RewardConfig(
         name=args.reward, timeout_s=args.timeout, correct_threshold=args.threshold
     )
+    sandbox = SandboxConfig(timeout_s=args.code_timeout, allow_unisolated=args.allow_unisolated)
+    if args.reward == "code" and args.answer_key == "answer":  # verl's rows hold the tests there
+        answers = list(map(Column(ANSWER, rows, [key for row in rows for key in row]), rows))
     grades = []
-    with Grader(config) as grader:
+    with Grader(config, sandbox) as grader:
         futures = [
             grader.submit(Problem(str(i), args.file.stem, None, "", answer, row), str(response))
             if isinstance(response, str | int | float)

@@ -8,11 +8,12 @@ from concurrent.futures import Future
 from queue import SimpleQueue
 from typing import Any, Self
 
-from glassloop.configs.schema import RewardConfig
+from glassloop.configs.schema import RewardConfig, SandboxConfig
 from glassloop.errors import UserError, did_you_mean
 from glassloop.rollout.rewards.gold import check_gold
 from glassloop.rollout.rewards.process import Launch, RewardProcess
 from glassloop.rollout.rewards.verdicts import with_threshold
+from glassloop.rollout.sandbox import START_LIMIT_S, Sandbox, share_of_cores
 from glassloop.trajectory import Grade, Problem
 
 CLOSED = Grade(error="the grader was closed")
@@ -21,11 +22,14 @@ CLOSED = Grade(error="the grader was closed")
 class Grader:
     """A pool of reward processes, each fed from one queue by a thread of its own."""
 
-    def __init__(self, config: RewardConfig) -> None:
+    def __init__(self, config: RewardConfig, sandbox: SandboxConfig | None = None) -> None:
         self._config = config
+        self._sandbox = sandbox or SandboxConfig()
         specs = [config.name, *config.by_source.values()]
+        names = list(dict.fromkeys(name for spec in specs for name in _weights(spec)))
         self._launch = Launch(
-            names=list(dict.fromkeys(name for spec in specs for name in _weights(spec))),
+            names=names,
+            sandbox=Sandbox(self._sandbox) if "code" in names else None,
             environment={"OMP_NUM_THREADS": "1", **os.environ},
             folder=os.getcwd(),
             search_path=[*sys.path, os.getcwd()],
@@ -36,7 +40,7 @@ class Grader:
         self._processes: list[RewardProcess] = []
         self._threads: list[threading.Thread] = []
         try:
-            for _ in range(config.workers or _share_of_cores()):
+            for _ in range(config.workers or min(8, share_of_cores())):
                 self._processes.append(RewardProcess(self._launch))
             for slot, process in enumerate(self._processes):
                 process.wait_until_loaded()
@@ -92,8 +96,8 @@ class Grader:
         if weights := _weights(self._config.by_source.get(problem.source, self._config.name)):
             return weights
         raise UserError(
-            f"The source {problem.source!r} has no reward. Set reward.name to math, choice, exact "
-            "or path.py:callable, or add the source to reward.by_source."
+            f"The source {problem.source!r} has no reward. Set reward.name to math, choice, exact, "
+            "code or path.py:callable, or add the source to reward.by_source."
         )
 
     def _serve(self, slot: int) -> None:
@@ -115,15 +119,12 @@ class Grader:
                 self._processes[slot].close()
                 self._processes[slot] = RewardProcess(self._launch)
         arguments = {"response": response, "answer": problem.answer, "row": problem.row}
-        request = (self._weights_for(problem), arguments)
-        grade = self._processes[slot].grade(request, self._config.timeout_s)
+        weights, timeout_s = self._weights_for(problem), self._config.timeout_s
+        if "code" in weights:  # a slow program is a wrong answer, so the sandbox must stop it first
+            timeout_s += START_LIMIT_S + self._sandbox.timeout_s
+        grade = self._processes[slot].grade((weights, arguments), timeout_s)
         return with_threshold(grade, self._config.correct_threshold)
 
 
 def _weights(spec: str | dict[str, float] | None) -> dict[str, float]:
     return {spec: 1.0} if isinstance(spec, str) else spec or {}
-
-
-def _share_of_cores() -> int:
-    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
-    return max(1, min(8, cores // int(os.environ.get("LOCAL_WORLD_SIZE", 1))))

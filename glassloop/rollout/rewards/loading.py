@@ -2,20 +2,23 @@
 
 import inspect
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from glassloop.errors import UserError, did_you_mean
+from glassloop.rollout.sandbox import Sandbox
 from glassloop.rollout.user_code import load_callable
 
 BUILT_IN = {
     "math": "glassloop.rollout.rewards.maths:math_reward",
     "choice": "glassloop.rollout.rewards.choice:choice_reward",
     "exact": "glassloop.rollout.rewards.exact:exact_reward",
+    "code": "glassloop.rollout.rewards.code:code_reward",
     "basics": "glassloop.rollout.data.tasks:basics_reward",
 }
 
 
-def load_reward(name: str) -> Callable[..., Any]:
+def load_reward(name: str, sandbox: Sandbox | None = None) -> Callable[..., Any]:
     """The function behind a built-in name, `path.py:callable` or `package.module:callable`."""
     where, _, attribute = BUILT_IN.get(name, name).rpartition(":")
     if not where or not attribute:
@@ -25,6 +28,8 @@ def load_reward(name: str) -> Callable[..., Any]:
         )
     definition = f"def {attribute}(response, answer, row)"
     function = load_callable(where, attribute, "reward", definition)
+    if name == "code":
+        function = partial(function, sandbox=sandbox)
     try:
         inspect.signature(function).bind(response="", answer=None, row={})
     except (TypeError, ValueError) as error:

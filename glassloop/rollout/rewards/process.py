@@ -10,6 +10,7 @@ from multiprocessing import Pipe
 from typing import Any
 
 from glassloop.errors import UserError
+from glassloop.rollout.sandbox import Sandbox
 from glassloop.trajectory import Grade
 
 LOAD_LIMIT_S = 600
@@ -20,6 +21,7 @@ class Launch:
     """How to start a worker. Recorded once, because vLLM later changes the environment."""
 
     names: list[str]
+    sandbox: Sandbox | None
     environment: dict[str, str]
     folder: str
     search_path: list[str]
@@ -45,7 +47,7 @@ class RewardProcess:
                 cwd=launch.folder,
                 process_group=self._guard.pid,
             )
-        self._connection.send((launch.names, launch.search_path))
+        self._connection.send((launch.names, launch.sandbox, launch.search_path))
         self._names = ", ".join(launch.names)
         self._loaded = False
 

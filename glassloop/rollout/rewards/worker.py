@@ -17,10 +17,10 @@ from glassloop.trajectory import Grade
 
 
 def serve(connection: Connection) -> None:
-    names, search_path = connection.recv()
+    names, sandbox, search_path = connection.recv()
     sys.path += [folder for folder in search_path if folder not in sys.path]
     try:
-        rewards = {name: load_reward(name) for name in names}
+        rewards = {name: load_reward(name, sandbox) for name in names}
     except UserError as error:
         connection.send(str(error))
         return

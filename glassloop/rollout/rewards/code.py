@@ -1,0 +1,110 @@
+"""The `code` reward: 1 if the response's program passes all of the row's tests."""
+
+import json
+import math
+import secrets
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from glassloop.rollout.rewards.code_blocks import find_program
+from glassloop.rollout.rewards.code_tests import Tests, read_tests
+from glassloop.rollout.sandbox import Run, Sandbox, shortened
+
+HARNESS = Path(__file__).with_name("code_harness.py").read_text()
+NO_PROGRAM = "No program was found. Give the solution in a ```python block."
+
+
+def code_reward(
+    response: str, answer: Any, row: dict[str, Any], sandbox: Sandbox
+) -> dict[str, Any]:
+    try:
+        tests = read_tests(answer, row)
+    except ValueError as error:
+        raise ValueError(f"the row's tests cannot be used: {error}") from None
+    program = find_program(response, tests)
+    failures = [NO_PROGRAM] if program is None else _failures(program, tests, sandbox)
+    feedback = next(filter(None, failures), None)
+    return {
+        "reward": float(feedback is None),
+        "feedback": feedback,
+        "incorrect_format": float(program is None),
+        "pass_fraction": failures.count(None) / len(tests.cases),
+    }
+
+
+def _failures(program: str, tests: Tests, sandbox: Sandbox) -> list[Any]:
+    """What went wrong in each test that was reached: a text, or None."""
+    # A test passes only on a report under this mark, so neither exiting nor printing passes one.
+    mark = secrets.token_hex(16)
+    job = {"kind": tests.kind, "cases": tests.cases, "function": tests.function}
+    job |= {"stub": tests.stub, "program": program, "mark": mark}
+    # Neither the reports nor a long right answer may use up the output limit.
+    spare = 1500 * len(tests.cases) + 2 * len(json.dumps(tests.expected, default=repr))
+    run = sandbox.run(HARNESS, json.dumps(job, default=repr), spare_bytes=spare)
+    printed, *parts = run.stdout.split(mark)
+    failures = []
+    for number, part in enumerate(parts[: len(tests.cases)]):
+        line, _, following = part.partition("\n")
+        try:
+            report = json.loads(line)
+        except ValueError:  # cut off by a limit
+            break
+        failure = report.get("error") or _difference(tests, number, report.get("found", printed))
+        failures.append(failure and _given(tests, number) + failure)
+        printed = following
+    if len(failures) < len(tests.cases):
+        failures.append(_given(tests, len(failures)) + _ending(run))
+    return failures
+
+
+def _difference(tests: Tests, number: int, found: str) -> str | None:
+    if tests.kind == "asserts":
+        return None
+    expected = tests.expected[number]
+    if tests.kind == "stdin":
+        same = _same(_words(found), _words(expected), text=True)
+    else:
+        expected = json.dumps(expected, default=repr)
+        try:
+            value, wanted = json.loads(found), json.loads(expected)
+        except (ValueError, RecursionError):  # a number or a nesting too large to read
+            same = found == expected
+        else:
+            # APPS wraps every result in a list.
+            wrapped = all(isinstance(item, list) and len(item) == 1 for item in tests.expected)
+            same = _same(value, wanted) or (wrapped and _same([value], wanted))
+    return None if same else f"Expected: {_shown(expected)}\nFound: {_shown(found)}"
+
+
+def _words(text: str) -> list[list[str]]:
+    return [line.split() for line in text.strip().split("\n")]
+
+
+def _same(found: Any, expected: Any, text: bool = False) -> bool:
+    """Equal, but for rounding where a decimal is expected. In `text`, words may be decimals."""
+    if found == expected:
+        return True
+    if isinstance(found, list) and isinstance(expected, list):
+        pairs = zip(found, expected, strict=True)
+        return len(found) == len(expected) and all(_same(a, b, text) for a, b in pairs)
+    if "." in expected if text else isinstance(expected, float) and isinstance(found, int | float):
+        with suppress(ValueError, OverflowError):
+            return math.isclose(float(found), float(expected), rel_tol=1e-9, abs_tol=1e-6)
+    return False
+
+
+def _given(tests: Tests, number: int) -> str:
+    case = tests.cases[number]
+    if tests.kind == "calls":
+        return f"Call: {tests.function}({_shown(repr(case)[1:-1])})\n"
+    return f"Input: {_shown(case)}\n" if tests.kind == "stdin" else ""
+
+
+def _ending(run: Run) -> str:
+    ending = f"The program {run.failure or 'exited before the tests were over'}."
+    return f"{ending}\n{shortened(run.stderr.strip(), 600)}".strip()
+
+
+def _shown(text: str) -> str:
+    return shortened(text.strip(), 300) or "(nothing)"

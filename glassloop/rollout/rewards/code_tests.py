@@ -1,0 +1,139 @@
+"""A row's tests, from whichever layout its data set uses."""
+
+import ast
+import json
+import sys
+import warnings
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from glassloop.rollout.data.columns import Column, in_metadata
+
+COLUMNS = ("tests", "test", "test_list", "test_cases", "input_output")
+SETUP = ("test_imports", "test_setup_code")
+FUNCTION = ("entry_point", "fn_name", "func_name")
+INPUT = ("input", "inputs", "stdin")
+OUTPUT = ("output", "outputs", "expected_output", "stdout", "expected")
+UNPARSABLE = (SyntaxError, ValueError, RecursionError, MemoryError)
+
+
+@dataclass(frozen=True)
+class Tests:
+    kind: Literal["asserts", "calls", "stdin"]
+    cases: list[Any]  # for each test: its source, the function's arguments, or the input text
+    expected: list[Any] = field(default_factory=list)  # never enters the sandbox
+    function: str | None = None
+    stub: str = ""  # HumanEval's prompt: imports, helpers and the function's signature
+
+
+def read_tests(answer: Any, row: dict[str, Any]) -> Tests:
+    """Raises ValueError, with the reason, unless the row has tests that can run and can fail."""
+    tests = _decoded(_first(row, COLUMNS) or answer)
+    function = _first(row, FUNCTION)
+    if not tests:
+        raise ValueError("it has none")
+    if isinstance(tests, dict):
+        function = _first(tests, FUNCTION) or function
+        inputs, outputs = _pair(tests)
+        if not (isinstance(inputs, list) and isinstance(outputs, list)):
+            inputs, outputs = [inputs], [outputs]
+        if not 0 < len(inputs) == len(outputs):
+            raise ValueError(f"they have {len(inputs)} inputs and {len(outputs)} outputs")
+        pairs = list(zip(inputs, outputs, strict=True))
+    elif isinstance(tests, list) and not all(isinstance(test, str) for test in tests):
+        pairs = [_pair(test) for test in tests]
+    else:
+        parts = [*(_decoded(_first(row, [name])) or "" for name in SETUP), tests]
+        cases = _asserts("\n".join(map(_lines, parts)), function)
+        stub = str(row.get("prompt"))
+        is_stub = f"def {function}(" in stub and parsed(stub)
+        return Tests("asserts", cases, function=function, stub=stub if is_stub else "")
+    if function:
+        arguments, results = zip(*(_call(*pair) for pair in pairs), strict=True)
+        return Tests("calls", list(arguments), list(results), str(function))
+    return Tests("stdin", [_lines(given) for given, _ in pairs], [_lines(out) for _, out in pairs])
+
+
+def parsed(source: str) -> ast.Module | None:
+    with suppress(*UNPARSABLE), warnings.catch_warnings(action="ignore"):
+        return ast.parse(source)
+    return None
+
+
+def _first(fields: dict[str, Any], names: Any) -> Any:
+    values = (Column([name], [fields], list(fields))(fields) for name in in_metadata(names))
+    return next((value for value in values if value and value != "[]"), None)
+
+
+def _decoded(value: Any) -> Any:
+    """What a text spells in JSON, or as pandas writes a list; else the value itself."""
+    if isinstance(value, str) and value.lstrip().startswith(("[", "{", '"')):
+        for decode in (json.loads, ast.literal_eval):
+            with suppress(TypeError, *UNPARSABLE):
+                return _decoded(decode(value))
+    return value
+
+
+def _pair(test: Any) -> tuple[Any, Any]:
+    if isinstance(test, dict):  # Parquet gives each object the fields of all the others, as nulls
+        sides = [[test[key] for key in keys if key in test] for keys in (INPUT, OUTPUT)]
+        test = [min(side, key=lambda value: value is None) for side in sides if side]
+    if not isinstance(test, list | tuple) or len(test) != 2:
+        raise ValueError("a test is neither an assert nor an input with its output")
+    return test[0], test[1]
+
+
+def _lines(value: Any) -> str:
+    lines = value if isinstance(value, list) else [value]
+    if not all(isinstance(line, str | int | float) for line in lines):
+        raise ValueError("an input or output is not text, and no fn_name names a function to call")
+    return "\n".join(map(str, lines))
+
+
+def _call(given: Any, result: Any) -> tuple[list[Any], Any]:
+    if isinstance(given, str):
+        with suppress(ValueError):  # LiveCodeBench: a line of JSON for each argument
+            given = [json.loads(line) for line in given.strip().split("\n")]
+            result = json.loads(result) if isinstance(result, str) else result
+    return list(given) if isinstance(given, list | tuple) else [given], result
+
+
+def _asserts(source: str, function: str | None) -> list[str]:
+    """One text for each statement that checks something, with the statements that lead up to it."""
+    if not (tree := parsed(source)):
+        raise ValueError("they are neither valid Python nor valid JSON")
+    nodes = list(ast.walk(tree))
+    modules = [alias.name for n in nodes if isinstance(n, ast.Import) for alias in n.names]
+    modules += [n.module or "" for n in nodes if isinstance(n, ast.ImportFrom)]
+    for module in modules:
+        if module.partition(".")[0] not in {*sys.stdlib_module_names, "solution"}:
+            raise ValueError(f"they import {module}, and the sandbox has only the standard library")
+    used = {node.id for node in nodes if isinstance(node, ast.Name)}
+    checkers: set[str] = set()  # the functions that assert
+    cases: list[str] = []
+    pending, calls = "", []
+    for statement in tree.body:
+        pending += ast.unparse(statement) + "\n"
+        if isinstance(statement, ast.ClassDef | ast.AsyncFunctionDef) or not any(
+            isinstance(node, ast.Assert) or (isinstance(node, ast.Name) and node.id in checkers)
+            for node in ast.walk(statement)
+        ):
+            continue
+        if not isinstance(statement, ast.FunctionDef):
+            cases, pending = [*cases, pending], ""
+            continue
+        checkers.add(name := statement.name)
+        if name == "check" and name not in used:
+            if not function:
+                raise ValueError("they define check, but the row has no entry_point to give it")
+            calls.append(f"check({function})")
+        elif name.startswith("test") and name not in used and not statement.args.args:
+            calls.append(f"{name}()")
+    if calls:
+        cases += [pending + calls[0], *calls[1:]]
+    elif cases:
+        cases[-1] += pending
+    else:
+        raise ValueError("they run no assert")
+    return cases

@@ -1,0 +1,12 @@
+"""Runs model-written Python away from the user's files and network."""
+
+from glassloop.rollout.sandbox.runner import (
+    START_LIMIT_S,
+    Run,
+    Sandbox,
+    SandboxError,
+    share_of_cores,
+    shortened,
+)
+
+__all__ = ["START_LIMIT_S", "Run", "Sandbox", "SandboxError", "share_of_cores", "shortened"]
