@@ -19,6 +19,7 @@ class Problem:
     answer: Any  # as the row has it; None when it has none
     row: dict[str, Any]
     system: str | None = None  # set only when `prompt` holds no system message of its own
+    completion: str | None = None  # the data's own response, for off-policy distillation
 
     @property
     def messages(self) -> list[Message]:
@@ -41,19 +42,52 @@ class Grade:
     extras: dict[str, float] = field(default_factory=dict)  # finite
 
 
+@dataclass(frozen=True)
+class Opening:
+    """What the model sees before its first turn."""
+
+    messages: list[Message]
+    tools: list[Any]
+    templated: bool  # in the chat template, or as plain text
+    ids: np.ndarray
+
+
+@dataclass
+class Exchange:
+    """What passed between the model and an environment."""
+
+    opening: Opening
+    messages: list[Message] = field(default_factory=list)  # after the opening
+    turns: np.ndarray = field(default_factory=lambda: np.zeros(0, np.int32))  # of each token
+    seconds: float = 0.0  # spent in the environment
+    errors: int = 0
+    timeouts: int = 0
+
+
+@dataclass(frozen=True)
+class Hint:
+    """What a self-distilling teacher sees in place of the prompt, and what went into it."""
+
+    prompt_ids: np.ndarray
+    has_solution: bool
+    has_feedback: bool
+
+
 @dataclass
 class Trajectory:
-    """One sampled response. Every array has one entry per token after the prompt."""
+    """One episode. Every array has one entry per token after the prompt."""
 
     repetition_id: int
     response: str
     response_ids: np.ndarray
-    rollout_logprobs: np.ndarray
+    rollout_logprobs: np.ndarray | None  # None if the student did not sample it; 0 on replies
     loss_mask: np.ndarray  # the tokens that the model wrote, the closing EOS included
-    finish_reason: str
+    finish_reason: str  # stop or length; with an environment also max_turns, error or timeout
     policy_version: int  # the number of steps behind the weights that sampled it
     num_turns: int = 1  # the model's
-    seconds: float = 0.0  # from submission to the last token
+    seconds: float = 0.0  # from submission to the last token, summed over the turns
+    exchange: Exchange | None = None
+    hint: Hint | None = None
     grade: Grade = field(default_factory=Grade)
     reward: float | None = None  # the score after penalties
     advantage: float = 0.0
@@ -63,6 +97,25 @@ class Trajectory:
     @property
     def truncated(self) -> bool:
         return self.finish_reason == "length"
+
+    @property
+    def columns(self) -> dict[str, np.ndarray]:
+        """Every per-token measurement that it has, by name."""
+        own = {"rollout_logprobs": self.rollout_logprobs}
+        own["turn"] = self.exchange.turns if self.exchange else None
+        return {name: values for name, values in own.items() if values is not None} | self.tokens
+
+    @property
+    def cut_short(self) -> bool:
+        """Whether its environment failed."""
+        return self.finish_reason in ("error", "timeout")
+
+    @property
+    def last_turn(self) -> str:
+        if self.exchange is None:
+            return self.response
+        said = [m["content"] for m in self.exchange.messages if m["role"] == "assistant"]
+        return said[-1] if said else ""
 
 
 @dataclass
@@ -74,3 +127,7 @@ class Group:
     prompt_ids: np.ndarray
     trajectories: list[Trajectory]
     discarded: bool = False  # replaced by a refill: saved, but not trained on
+
+    def prompt_of(self, trajectory: Trajectory) -> np.ndarray:
+        """An environment may open each episode differently."""
+        return trajectory.exchange.opening.ids if trajectory.exchange else self.prompt_ids

@@ -11,7 +11,11 @@ pytestmark = pytest.mark.slow
 
 @pytest.mark.parametrize(
     ("file", "selection"),
-    [("test_updates.py", "test_"), ("test_engines.py", "large_updates and llama")],
+    [
+        ("test_updates.py", "test_"),
+        ("test_distillation.py", "test_"),
+        ("test_engines.py", "large_updates and llama"),
+    ],
 )
 def test_on_two_ranks(file, selection):
     path = Path(__file__).with_name(file)

@@ -48,6 +48,8 @@ KINDS = {
         "glm4_moe",
         {"n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32},
     ),
+    "teacher": ("llama", {"hidden_size": 96, "num_hidden_layers": 3, "num_attention_heads": 3}),
+    "padded": ("llama", {"vocab_size": VOCAB + 61, "tie_word_embeddings": False}),
     "deep": ("llama", {"num_hidden_layers": 24}),
     "scaled_head": ("granite", {"logits_scaling": 4.0}),
     "recurrent": ("lfm2", {"layer_types": ["conv", "full_attention"]}),
@@ -98,11 +100,16 @@ def open_model(folder, dtype=torch.float32):
     return AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, attn_implementation="eager")
 
 
-def plain_scores(model, prompt, response, temperature=1.0):
-    """One sample's log-probs and entropies, from the model's own full logits."""
+def plain_logprobs(model, prompt, response, temperature=1.0):
+    """[response tokens, vocabulary], from the model's own full logits."""
     ids = torch.tensor([[*map(int, prompt), *map(int, response)]])
-    logprobs = (model(ids).logits[0, len(prompt) - 1 : -1] / temperature).log_softmax(-1)
-    picked = logprobs[range(len(response)), ids[0, len(prompt) :]]
+    return (model(ids).logits[0, len(prompt) - 1 : -1] / temperature).log_softmax(-1)
+
+
+def plain_scores(model, prompt, response, temperature=1.0):
+    """One sample's log-probs and entropies."""
+    logprobs = plain_logprobs(model, prompt, response, temperature)
+    picked = logprobs[range(len(response)), list(map(int, response))]
     return picked, -(logprobs.exp() * logprobs).sum(-1)
 
 

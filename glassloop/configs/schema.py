@@ -91,7 +91,7 @@ class RewardConfig(Section):
     overlong_buffer: int = Field(0, ge=0)
     """DAPO's length penalty grows over this many tokens before the limit. 0: no penalty."""
     overlong_penalty: float = Field(1.0, ge=0)
-    """The size of that penalty at `rollout.max_new_tokens`."""
+    """The size of that penalty at the limit."""
 
 
 class RolloutConfig(Section):
@@ -119,7 +119,7 @@ class RolloutConfig(Section):
     max_episode_tokens: int | None = Field(None, ge=1)
     """Tokens after the prompt, replies included. Unset: `max_turns` x (`max_new_tokens` + 512)."""
     env_timeout_s: float = Field(60.0, gt=0)
-    """Seconds that one call to the environment may take before its episode is ended."""
+    """Seconds that one call to your own environment may take before its episode is ended."""
     max_refills: int = Field(0, ge=0)
     """Extra rounds of sampling that replace groups whose scores are all equal (DAPO)."""
     sleep: bool = False
@@ -162,7 +162,7 @@ class ObjectiveConfig(Section):
     normalize_advantages: bool = True
     """Divide advantages by the group's standard deviation. Dr. GRPO does not."""
     aggregation: Literal["token_mean", "sequence_mean", "fixed_length"] = "token_mean"
-    """Average over tokens, over sequences, or over samples x `rollout.max_new_tokens`."""
+    """Average over tokens, over sequences, or over samples x the longest allowed response."""
     ratio: Literal["token", "sequence"] = "token"
     """Clip each token's probability ratio, or their geometric mean in a sequence (GSPO)."""
     clip_low: float = Field(0.2, ge=0, le=1)

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from glassloop.configs.schema import ObjectiveConfig
-from glassloop.trajectory import Group
+from glassloop.trajectory import Grade, Group, Trajectory
 
 MAX_LOG_RATIO = 20.0
 
@@ -125,35 +125,65 @@ def extra_columns(extras: Sequence[Mapping[str, float]]) -> dict[str, np.ndarray
     return {name: column([given.get(name) for given in extras]) for name in names}
 
 
-def batch_of(groups: Sequence[Group], objective: ObjectiveConfig, repetition_window: int) -> Batch:
+def batch_of(
+    groups: Sequence[Group],
+    objective: ObjectiveConfig,
+    repetition_window: int,
+    graded: bool = True,
+    self_distill: bool = False,
+) -> Batch:
     owners = [group for group in groups for _ in group.trajectories]
     samples = [trajectory for group in groups for trajectory in group.trajectories]
-    tokens = [{"rollout_logprobs": t.rollout_logprobs} | t.tokens for t in samples]
-    mask = np.concatenate([t.loss_mask for t in samples])
     per_sample: dict[str, Sequence[float | None]] = {
-        "score": [t.grade.score for t in samples],
-        "correct": [t.grade.correct for t in samples],
-        "failed": [t.grade.error is not None and not t.grade.timed_out for t in samples],
-        "timed_out": [t.grade.timed_out for t in samples],
-        "unjudged": [t.grade.score is None and t.grade.error is None for t in samples],
-        "reward": [t.reward for t in samples],
         "advantage": [t.advantage for t in samples],
         "truncated": [t.truncated for t in samples],
         "repeats": [repeats_itself(t.response, repetition_window) for t in samples],
-        "prompt_length": [len(group.prompt_ids) for group in owners],
+        "prompt_length": [len(g.prompt_of(t)) for g, t in zip(owners, samples, strict=True)],
         "response_length": [len(t.response_ids) for t in samples],
         "turns": [t.num_turns for t in samples],
         "seconds": [t.seconds for t in samples],
+        "score": [t.grade.score for t in samples],
+        "correct": [t.grade.correct for t in samples],
+        "reward": [t.reward for t in samples],
     }
+    if graded:
+        grades = [
+            Grade(0) if t.cut_short else t.grade for t in samples
+        ]  # those count as the tool's
+        per_sample["failed"] = [g.error is not None and not g.timed_out for g in grades]
+        per_sample["timed_out"] = [g.timed_out for g in grades]
+        per_sample["unjudged"] = [g.score is None and g.error is None for g in grades]
+    if exchanges := [t.exchange for t in samples if t.exchange]:
+        per_sample["tool_seconds"] = [exchange.seconds for exchange in exchanges]
+        per_sample["tool_errors"] = [exchange.errors for exchange in exchanges]
+        per_sample["tool_timeouts"] = [exchange.timeouts for exchange in exchanges]
+        per_sample["cut_short"] = [t.cut_short for t in samples]
+        per_sample["out_of_turns"] = [t.finish_reason == "max_turns" for t in samples]
+    if self_distill:
+        per_sample["hinted"] = [t.hint is not None for t in samples]
+        per_sample["shown_solution"] = [bool(t.hint and t.hint.has_solution) for t in samples]
+        per_sample["shown_feedback"] = [bool(t.hint and t.hint.has_feedback) for t in samples]
+        per_sample["has_feedback"] = [bool((t.grade.feedback or "").strip()) for t in samples]
     return Batch(
         counts=np.array([np.count_nonzero(t.loss_mask) for t in samples]),
-        token=Values(
-            (name, np.concatenate([t[name] for t in tokens], dtype=np.float64)[mask])
-            for name in tokens[0]
-        ),
+        token=_token_columns(samples),
         sample=Values((name, column(values)) for name, values in per_sample.items()),
         groups=[group.group_id for group in owners],
         categories=[group.problem.category for group in owners],
         objective=objective,
         extras=extra_columns([t.grade.extras for t in samples]),
     )
+
+
+def _token_columns(samples: Sequence[Trajectory]) -> Values:
+    """NaN where a sample lacks what others have, as one without a teacher does."""
+    mask = np.concatenate([t.loss_mask for t in samples])
+    known = [t.columns for t in samples]
+    columns = Values()
+    for name in {name for own in known for name in own}:
+        parts = [
+            own[name] if name in own else np.full(len(t.loss_mask), np.nan)
+            for own, t in zip(known, samples, strict=True)
+        ]
+        columns[name] = np.concatenate(parts, dtype=np.float64)[mask]
+    return columns

@@ -9,6 +9,8 @@ _STEP_LINE = {
     "rollout/sampled_raw_reward": "(all sampled {:.3f})",
     "optimization/loss": "loss {:+.3f}",
     "optimization/kl_loss": "kl {:.4f}",
+    "gkd/loss": "divergence {:.4f}",
+    "gkd/teacher_student_gap": "gap {:+.3f}",
     "optimization/entropy": "entropy {:.2f}",
     "optimization/grad_norm": "grad {:5.2f}",
     "response_stats/response_len": "length {:.1f}",
@@ -18,19 +20,23 @@ _STEP_LINE = {
 _IF_ANY = {
     "reward/errors": "{:.0f} reward errors",
     "reward/timeouts": "{:.0f} reward timeouts",
+    "rollout/tool_errors": "{:.0f} tool errors",
+    "rollout/tool_timeouts": "{:.0f} tool timeouts",
     "optimization/skipped_updates": "{:.0f} skipped: no gradient",
 }
 
 
 def format_step(row: Mapping[str, float], steps: int, left: str) -> str:
     parts = [form.format(row[key]) for key, form in _STEP_LINE.items() if key in row]
+    if "rollout/tool_errors" in row and "response_stats/num_turns" in row:
+        parts.insert(-1, f"turns {row['response_stats/num_turns']:.2f}")
     notes = [form.format(row[key]) for key, form in _IF_ANY.items() if row.get(key)]
     return "  ".join([f"step {row['step']:{len(str(steps))}}/{steps}", *parts, left, *notes])
 
 
 def format_validation(row: Mapping[str, float]) -> str:
     parts = [
-        f"{key.removeprefix('val-core/')} {number:.3f}"
+        f"{key.removeprefix('val-core/')} {number:.{4 if key.endswith('/loss') else 3}f}"
         for key, number in row.items()
         if key.startswith("val-core/") and not key.endswith("/std")
     ]

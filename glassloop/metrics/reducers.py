@@ -14,7 +14,9 @@ Reducer = Callable[[Scope, Any], Any]
 
 
 def tok(scope: Scope, tokens: np.ndarray) -> np.ndarray:
-    """The sum over all tokens, divided by their number."""
+    """The sum over all tokens that have a value, divided by their number."""
+    if not (known := ~np.isnan(tokens)).all():
+        return scope.total(scope.sums(np.where(known, tokens, 0))) / scope.total(scope.sums(known))
     return scope.total(scope.sums(tokens)) / scope.total(scope.counts)
 
 
@@ -33,7 +35,7 @@ def like_loss(scope: Scope, tokens: np.ndarray) -> np.ndarray:
     """As `objective.aggregation` averages the loss."""
     batch = scope.batch
     if batch.objective.aggregation == "fixed_length":
-        return scope.total(scope.sums(tokens)) / (batch.size * batch.step.max_new_tokens)
+        return scope.total(scope.sums(tokens)) / (batch.size * batch.step.response_limit)
     return (tok if batch.objective.aggregation == "token_mean" else seq)(scope, tokens)
 
 

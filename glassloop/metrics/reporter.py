@@ -17,7 +17,7 @@ from glassloop.metrics.batch import Values, batch_of, column
 from glassloop.metrics.families import METRICS
 from glassloop.metrics.metric import evaluate
 from glassloop.metrics.splits import Categories
-from glassloop.metrics.validation import validation_metrics
+from glassloop.metrics.validation import teacher_gaps, validation_metrics
 from glassloop.metrics.wandb_sink import WandbSink, wandb_mode
 from glassloop.trajectory import Group
 
@@ -39,6 +39,7 @@ class Reporter:
     ) -> None:
         self._config, self._folder, self._decoder = config, folder, decoder
         self._categories, self._console = categories, console
+        self._graded = config.has_reward or not config.teacher.kind
         self._thread: ThreadPoolExecutor | None = None
         self._pending: list[Future[None]] = []
         self._warned: set[str] = set()
@@ -105,13 +106,17 @@ class Reporter:
     ) -> None:
         config, settings = self._config, self._config.metrics
         trained = [group for group in groups if not group.discarded]
-        batch = batch_of(trained, config.objective, settings.repetition_window)
+        on_policy = groups[0].trajectories[0].rollout_logprobs is not None
+        graded, hinted = on_policy and self._graded, config.teacher.self_distill
+        batch = batch_of(trained, config.objective, settings.repetition_window, graded, hinted)
         batch.seconds = Values(seconds)
         batch.step = Values(
             facts,
             number=step,
             updates=config.train.updates_per_step,
-            max_new_tokens=config.rollout.max_new_tokens,
+            response_limit=config.rollout.response_limit(),
+            on_policy=on_policy if config.teacher.kind else None,
+            entropy_weighting=config.objective.entropy_weighting if hinted else None,
             sampled_tokens=sum(len(t.response_ids) for g in groups for t in g.trajectories),
         )
         if config.rollout.max_refills:
@@ -132,7 +137,9 @@ class Reporter:
             log.info(display.format_groups(rows))
 
     def _validation(self, step: int, groups: list[Group], seconds: Mapping[str, float]) -> None:
-        row = self._log(step, validation_metrics(groups, self._categories) | _timings(seconds))
+        found = validation_metrics(groups, self._categories, self._graded)
+        found |= teacher_gaps(groups, self._categories, self._config.objective)
+        row = self._log(step, found | _timings(seconds))
         log.info(display.format_validation(row))
         self._keep(step, groups, validation=True, tabled=bool(self._config.metrics.table_every))
 
@@ -157,9 +164,12 @@ class Reporter:
             if self._wandb and tabled:
                 self._wandb.log_table(path.parent.name, list(trajectories.READABLE), rows)
         if failure := next((row for row in rows if row["error"]), None):
+            what = (
+                "An episode" if failure["finish_reason"] in ("error", "timeout") else "The reward"
+            )
             self._warn_once(
-                "reward",
-                f"The reward failed on row {failure['instance_id']} of {failure['source']}: "
+                what,
+                f"{what} failed on row {failure['instance_id']} of {failure['source']}: "
                 f"{failure['error']:.500}\nFailures are counted, and saved in {path.parent}.",
             )
         return rows

@@ -1,17 +1,19 @@
 """The subsets that a metric is split over, and their names in a key."""
 
 from collections import Counter
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from enum import Enum
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
 from glassloop.metrics.batch import Batch
 
 THIRDS = ("early", "middle", "late")
-RESERVED = {"correct", "incorrect", "other", *THIRDS}
+TURNS = (*(f"turn_{number}" for number in range(8)), "turn_later")
+RESERVED = {"correct", "incorrect", "other", *THIRDS, *TURNS}
 
 
 class Split(Enum):
@@ -19,6 +21,7 @@ class Split(Enum):
     CATEGORY = "category"
     OUTCOME = "correctness, category"
     POSITION = "correctness, category, position"
+    TURN = "correctness, category, turn"
 
 
 def escape(name: str, reserved: Collection[str]) -> str:
@@ -51,7 +54,7 @@ class Categories:
 
 @dataclass(frozen=True)
 class Scope:
-    """Several subsets of the samples at once, over all tokens or one third of each response."""
+    """Several subsets of the samples at once, over all their tokens or one part of them."""
 
     batch: Batch
     names: list[str]  # "" is the whole batch
@@ -86,18 +89,23 @@ def scopes(batch: Batch, categories: Categories) -> dict[Split, list[Scope]]:
         for outcome, in_outcome in (whole | outcomes).items()
     }
 
-    def scope(subsets: dict[str, np.ndarray], third: str = "") -> Scope:
-        tokens = np.flatnonzero(thirds == THIRDS.index(third)) if third else slice(None)
+    def scope(subsets: dict[str, np.ndarray], part: str = "", tokens: Any = slice(None)) -> Scope:
         members = np.array(list(subsets.values()), np.float64)
-        return Scope(batch, [_join(name, third) for name in subsets], members, tokens)
+        return Scope(batch, [_join(name, part) for name in subsets], members, tokens)
 
+    def parts(names: Sequence[str], numbers: np.ndarray) -> list[Scope]:
+        found = ((name, np.flatnonzero(numbers == number)) for number, name in enumerate(names))
+        return [everything, *(scope(by_both, name, at) for name, at in found if len(at))]
+
+    everything = scope(by_both)
     position = np.arange(len(batch.owner)) - (batch.counts.cumsum() - batch.counts)[batch.owner]
-    thirds = 3 * position // batch.counts[batch.owner]
+    turns = np.minimum(batch.token.get("turn", []), len(TURNS) - 1)
     return {
         Split.NONE: [scope(whole)],
         Split.CATEGORY: [scope(by_category)],
-        Split.OUTCOME: [scope(by_both)],
-        Split.POSITION: [scope(by_both, third) for third in ("", *THIRDS)],
+        Split.OUTCOME: [everything],
+        Split.POSITION: parts(THIRDS, 3 * position // batch.counts[batch.owner]),
+        Split.TURN: parts(TURNS, turns),
     }
 
 

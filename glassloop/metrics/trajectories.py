@@ -51,7 +51,17 @@ _DETAIL = {
     "old_logprobs": _FLOATS,
     "entropy": _FLOATS,
 }
-_OPTIONAL = {"ref_logprobs": _FLOATS}
+_TAUGHT = (
+    "teacher_logprobs", "teacher_gap", "topk_overlap", "divergence", "teacher_topk_mass",
+    "forward_kl", "reverse_kl", "teacher_entropy", "student_entropy",
+)  # fmt: skip
+# Written only where a sample of the step has them.
+_OPTIONAL = dict.fromkeys(("ref_logprobs", *_TAUGHT), _FLOATS) | {
+    "teacher_prompt_ids": _INTS,
+    "tool_seconds": pa.float64(),
+    "tool_errors": pa.int32(),
+    "tool_timeouts": pa.int32(),
+}
 
 
 class Decoder(Protocol):
@@ -78,15 +88,20 @@ def trajectory_rows(step: int, groups: Sequence[Group], decoder: Decoder) -> lis
             "instance_id": problem.instance_id,
             "source": problem.source,
             "category": problem.category,
-            "prompt": decoder.decode(group.prompt_ids.tolist()),
-            "prompt_ids": group.prompt_ids,
             "answer": _text(problem.answer),
             "discarded": group.discarded,
         }
-        asked = [{"role": m["role"], "content": _text(m.get("content"))} for m in problem.messages]
+        prompts: dict[bytes, str] = {}
         for trajectory in group.trajectories:
-            messages = [*asked, {"role": "assistant", "content": trajectory.response}]
-            rows.append(shared | _sample(trajectory, decoder) | {"messages": messages})
+            ids, exchange = group.prompt_of(trajectory), trajectory.exchange
+            if (key := ids.tobytes()) not in prompts:
+                prompts[key] = decoder.decode(ids.tolist())
+            messages = [*problem.messages, {"role": "assistant", "content": trajectory.response}]
+            if exchange:
+                messages = exchange.opening.messages + exchange.messages
+            said = [{"role": m["role"], "content": _text(m.get("content"))} for m in messages]
+            own = {"prompt": prompts[key], "prompt_ids": ids, "messages": said}
+            rows.append(shared | _sample(trajectory, decoder) | own)
     return rows
 
 
@@ -124,7 +139,13 @@ def read_step(folder: Path, step: int | None, validation: bool) -> list[dict[str
 
 def _sample(trajectory: Trajectory, decoder: Decoder) -> dict[str, Any]:
     grade, ids = trajectory.grade, trajectory.response_ids
-    return trajectory.tokens | {
+    optional: dict[str, Any] = {"turn": np.zeros(len(ids), np.int32), **trajectory.columns}
+    if trajectory.hint:
+        optional["teacher_prompt_ids"] = trajectory.hint.prompt_ids
+    if exchange := trajectory.exchange:
+        optional["tool_seconds"] = exchange.seconds
+        optional |= {"tool_errors": exchange.errors, "tool_timeouts": exchange.timeouts}
+    return optional | {
         "repetition_id": trajectory.repetition_id,
         "response": trajectory.response,
         "pred": _text(grade.pred),
@@ -141,9 +162,7 @@ def _sample(trajectory: Trajectory, decoder: Decoder) -> dict[str, Any]:
         "response_ids": ids,
         "text_offsets": decoder.text_offsets(ids.tolist()).astype(np.int32),
         "loss_mask": trajectory.loss_mask,
-        "turn": np.zeros(len(ids), np.int32),
         "policy_version": np.full(len(ids), trajectory.policy_version, np.int32),
-        "rollout_logprobs": trajectory.rollout_logprobs,
     }
 
 

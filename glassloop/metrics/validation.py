@@ -1,14 +1,18 @@
 """Validation: each statistic is taken per prompt, then averaged over a source's prompts."""
 
 import math
+import sys
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from statistics import fmean
 
 import numpy as np
 
+from glassloop.configs.schema import ObjectiveConfig
 from glassloop.metrics.at_k import best_chances, majority_chances, moments, pass_at
-from glassloop.metrics.batch import column, extra_columns
+from glassloop.metrics.batch import batch_of, column, extra_columns
+from glassloop.metrics.families.distillation import GAPS
+from glassloop.metrics.metric import evaluate
 from glassloop.metrics.splits import Categories, escape
 from glassloop.trajectory import Group
 
@@ -23,11 +27,15 @@ KEYS = {
     "<source>/acc/pass@k": "The chance of a correct one among k draws without replacement.",
     "<source>/<category>/<var>/...": "All of these for one category.",
     "<source>/{errors,timeouts,unjudged}": "Samples with no score, which the other keys leave out.",
+    "<source>/gkd/...": "With a local or served teacher: the keys of `gkd/` that are means over "
+    "tokens, with their splits, on the source's samples. `gkd/loss` is under `val-core/`.",
     "num_turns/{mean,max,min}": "As `num_turns/` in training.",
 }
 
 
-def validation_metrics(groups: Sequence[Group], categories: Categories) -> dict[str, float]:
+def validation_metrics(
+    groups: Sequence[Group], categories: Categories, graded: bool = True
+) -> dict[str, float]:
     n = max(len(group.trajectories) for group in groups)
     core = {f"acc/mean@{n}"} | {
         f"acc/{s}@{n}/{m}" for s in ("best", "maj") for m in ("mean", "std")
@@ -45,7 +53,7 @@ def validation_metrics(groups: Sequence[Group], categories: Categories) -> dict[
             by_key[f"val-{'core' if name in core else 'aux'}/{source}/{name}"].append(result)
             if label is not None:
                 by_key[f"val-aux/{source}/{label}/{name}"].append(result)
-        for grade in (trajectory.grade for trajectory in group.trajectories):
+        for grade in (trajectory.grade for trajectory in group.trajectories if graded):
             row[f"val-aux/{source}/errors"] += grade.error is not None and not grade.timed_out
             row[f"val-aux/{source}/timeouts"] += grade.timed_out
             row[f"val-aux/{source}/unjudged"] += grade.score is None and grade.error is None
@@ -55,6 +63,20 @@ def validation_metrics(groups: Sequence[Group], categories: Categories) -> dict[
         row[f"val-aux/num_turns/{name}"] = result
     means = {key: float(np.mean(results)) for key, results in by_key.items()}
     return {key: mean for key, mean in means.items() if math.isfinite(mean)} | row
+
+
+def teacher_gaps(
+    groups: Sequence[Group], categories: Categories, objective: ObjectiveConfig
+) -> dict[str, float]:
+    by_source: defaultdict[str, list[Group]] = defaultdict(list)
+    for group in groups:
+        if any("divergence" in trajectory.tokens for trajectory in group.trajectories):
+            by_source[group.problem.source].append(group)
+    return {
+        f"val-{'core' if key == 'gkd/loss' else 'aux'}/{source}/{key}": result
+        for source, own in by_source.items()
+        for key, result in evaluate(GAPS, batch_of(own, objective, sys.maxsize), categories).items()
+    }
 
 
 def _prompt_metrics(group: Group, n: int, vote: bool) -> Iterator[tuple[str, float]]:

@@ -2,6 +2,7 @@
 
 import netrc
 import os
+import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from importlib.util import find_spec
@@ -21,6 +22,7 @@ _AXES = {
         "train_inference_mismatch",
         "optimization",
         "grpo_loss",
+        "gkd",
     ),
     "rollout/step": ("rollout", "reward", "response_stats"),
 }
@@ -71,13 +73,14 @@ class WandbSink:
         for axis, sections in _AXES.items():
             for section in sections:
                 self._run.define_metric(f"{section}/*", step_metric=axis)
+        self._run.define_metric("num_turns", step_metric="rollout/step")
         # A summary holds each key's last value, as verl's does; `best/` keeps the highest.
         self._run.define_metric("best/*", step_metric="step", summary="max", hidden=True)
         for section in _other_sections():
             self._run.define_metric(f"{section}/*", step_metric="step")
 
     def log(self, row: Mapping[str, float]) -> None:
-        core = [key for key in row if key.startswith("val-core/") and not key.endswith("/std")]
+        core = [key for key in row if re.fullmatch(r"val-core/.*(?<!/std)(?<!/loss)", key)]
         # The step is a field: given as `step=`, wandb drops any row that is behind the newest.
         self._run.log({**row, **{f"best/{key}": row[key] for key in core}})
 

@@ -3,17 +3,17 @@
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from jinja2 import TemplateError
 from transformers import AutoConfig, AutoTokenizer, GenerationConfig
 
 from glassloop.configs.schema import DataConfig, ModelConfig
 from glassloop.errors import UserError
-from glassloop.trajectory import Problem
+from glassloop.rollout.chat import Chat, TemplateFailure
+from glassloop.trajectory import Opening, Problem
 
 log = logging.getLogger(__name__)
 
@@ -24,22 +24,34 @@ class Prompt:
     ids: np.ndarray
 
 
+def context_length(model_config: Any) -> int | None:
+    return getattr(model_config.get_text_config(), "max_position_embeddings", None)
+
+
+def open_tokenizer(name: str, trust: bool, key: str) -> tuple[Any, Any]:
+    """A model's config and tokenizer. `key` is the setting that names it."""
+    if name.startswith((".", "/")) and not Path(name).is_dir():
+        raise UserError(f"There is no folder {name}. Set {key} to a folder or a hub id.")
+    try:
+        return (
+            AutoConfig.from_pretrained(name, trust_remote_code=trust),
+            AutoTokenizer.from_pretrained(name, trust_remote_code=trust),
+        )
+    except (OSError, ValueError) as error:
+        raise UserError(
+            f"Cannot open the model '{name}': {str(error).strip().splitlines()[0]}\n"
+            f"Set {key} to a hub id that you can reach, or to a folder that holds "
+            "config.json, the weights and the tokenizer."
+        ) from None
+
+
 class Codec:
     def __init__(self, model: ModelConfig, data: DataConfig) -> None:
         self._data = data
         self._characters = cache(self._count_characters)
         name, trust = model.name, model.trust_remote_code
-        if name.startswith((".", "/")) and not Path(name).is_dir():
-            raise UserError(f"There is no folder {name}. Set model.name to a folder or a hub id.")
-        try:
-            self.model_config = AutoConfig.from_pretrained(name, trust_remote_code=trust)
-            self.tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=trust)
-        except (OSError, ValueError) as error:
-            raise UserError(
-                f"Cannot open the model '{name}': {str(error).strip().splitlines()[0]}\n"
-                "Set model.name to a hub id that you can reach, or to a folder that holds "
-                "config.json, the weights and the tokenizer."
-            ) from None
+        self.model_config, self.tokenizer = open_tokenizer(name, trust, "model.name")
+        self.context = context_length(self.model_config)
         try:
             generation = GenerationConfig.from_pretrained(name)
         except OSError:
@@ -48,10 +60,14 @@ class Codec:
         ends = [self.tokenizer.eos_token_id, *np.ravel([generation.eos_token_id]).tolist()]
         self.stop_ids = tuple(sorted({end for end in ends if end is not None}))
 
+    @cached_property
+    def chat(self) -> Chat:
+        return Chat(self.tokenizer, self._data.template_args, self.stop_ids)
+
     def encode(self, problems: Sequence[Problem], max_new_tokens: int, key: str) -> list[Prompt]:
         """The prompts of the problems that fit. `key` names the data set in messages."""
         limit = self.prompt_limit(max_new_tokens)
-        prompts = [Prompt(problem, np.array(self._ids(problem), np.int32)) for problem in problems]
+        prompts = [Prompt(problem, self.opening(problem).ids) for problem in problems]
         kept = [prompt for prompt in prompts if limit is None or len(prompt.ids) <= limit]
         if prompts and not kept:
             raise UserError(
@@ -89,8 +105,7 @@ class Codec:
         return -1 if "\ufffd" in twice else len(twice) - len(self.decode([token]))
 
     def prompt_limit(self, max_new_tokens: int) -> int | None:
-        context = getattr(self.model_config.get_text_config(), "max_position_embeddings", None)
-        limit = self._data.max_prompt_tokens
+        context, limit = self.context, self._data.max_prompt_tokens
         if context and (limit or 1) + max_new_tokens > context:
             prompt = f"data.max_prompt_tokens ({limit})" if limit else "a prompt"
             raise UserError(
@@ -100,21 +115,11 @@ class Codec:
             )
         return limit or (context - max_new_tokens if context else None)
 
-    def _ids(self, problem: Problem) -> list[int]:
+    def opening(self, problem: Problem) -> Opening:
         plain = isinstance(problem.prompt, str) and not self._data.chat_template
-        if self.tokenizer.chat_template and not plain:
-            # The template writes the BOS, if the model has one.
-            return list(self.tokenizer.encode(self._templated(problem), add_special_tokens=False))
-        text = "\n\n".join(str(message["content"]) for message in problem.messages)
-        ids = list(self.tokenizer.encode(text))
-        bos = self.tokenizer.bos_token_id
-        return ids[1:] if ids[:2] == [bos, bos] else ids  # the text came with its own
-
-    def _templated(self, problem: Problem) -> Any:
-        args = {"add_generation_prompt": True} | self._data.template_args | {"tokenize": False}
         try:
-            return self.tokenizer.apply_chat_template(problem.messages, **args)
-        except (TemplateError, TypeError, ValueError) as error:
+            return self.chat.opening(problem.messages, [], plain)
+        except TemplateFailure as error:
             raise UserError(
                 f"The model's chat template refuses row {problem.instance_id} of "
                 f"{problem.source}: {error}. Change that row's messages or data.template_args."

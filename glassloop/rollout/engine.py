@@ -35,12 +35,14 @@ class Completion:
     finish_reason: str  # "stop" or "length"
 
 
-class Engine(Protocol):
+class Generator(Protocol):
     def submit(self, request: Request) -> None: ...
 
     def poll(self) -> list[Completion]:
         """Do some work, and return the requests that it finished."""
 
+
+class Engine(Generator, Protocol):
     def abort(self, ids: list[str]) -> None: ...
 
     def sleep(self) -> None:

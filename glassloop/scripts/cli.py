@@ -17,6 +17,7 @@ COMMANDS = {
     "eval": "run validation alone",
     "grade": "score a file of responses with a reward",
     "export": "turn a checkpoint into a transformers model",
+    "serve": "start a vLLM server to be a teacher",
     "show": "print a step's trajectories",
 }
 
@@ -24,7 +25,7 @@ COMMANDS = {
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(
         prog="glassloop",
-        description="A GRPO trainer for language models, on vLLM and DeepSpeed.",
+        description="A GRPO and distillation trainer for language models, on vLLM and DeepSpeed.",
         epilog="commands:\n" + "\n".join(f"  {name:8}{text}" for name, text in COMMANDS.items()),
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )

@@ -1,14 +1,18 @@
-"""Train a model with GRPO. Under torchrun, each process takes one device."""
+"""Train a model with GRPO or distillation. Under torchrun, each process takes one device."""
 
 from argparse import ArgumentParser, Namespace
 from collections import Counter
+from typing import TYPE_CHECKING, Any, cast
 
 from glassloop.configs.schema import Config
 from glassloop.errors import UserError
 from glassloop.scripts._config import add_config_arguments, read_config
 from glassloop.terminal import printable
-from glassloop.trainer.inputs import open_inputs
+from glassloop.trainer.inputs import Inputs, open_inputs
 from glassloop.trainer.launch import train
+
+if TYPE_CHECKING:
+    from glassloop.rollout.codec import Prompt
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -37,13 +41,16 @@ def _dry_run(config: Config) -> None:
                 f"{key}: {', '.join(f'{n} rows of {s}' for s, n in sources.items()) or None}"
             )
         first = inputs.train[0]
+        ids = _opening(config, inputs, first)
         lines += [
             f"engine: {inputs.engine}, for up to {inputs.max_len} tokens of prompt and response",
-            f"The first prompt, of {len(first.ids)} tokens:",
-            inputs.codec.decode(first.ids.tolist()),
+            f"The first prompt, of {len(ids)} tokens:",
+            inputs.codec.decode(ids),
             f"Its answer: {first.problem.answer!r}",
         ]
         print(printable("\n".join(lines)), flush=True)
+        if inputs.grader is None:
+            return
         for problem in {p.problem.source: p.problem for p in reversed(inputs.train)}.values():
             grade = inputs.grader.submit(problem, str(problem.answer)).result()
             if grade.error:
@@ -52,3 +59,18 @@ def _dry_run(config: Config) -> None:
                     f"own answer as the response: {grade.error}\nCorrect the reward or the row."
                 )
             print(printable(f"{problem.source}: a row's own answer scores {grade.score}"))
+
+
+def _opening(config: Config, inputs: Inputs, prompt: "Prompt") -> list[int]:
+    """An episode with no room to speak: its environment is made, reset and closed."""
+    if inputs.envs is None:
+        return prompt.ids.tolist()
+    from glassloop.rollout.engine import Sampling
+    from glassloop.rollout.episode import Rules
+    from glassloop.rollout.sampler import Sampler
+
+    rules = Rules(config, inputs.codec, inputs.envs, Sampling(1), max_len=0, policy_version=0)
+    (group,) = Sampler(cast(Any, None), rules, None).sample({"dry": prompt}, 1)
+    if error := group.trajectories[0].grade.error:
+        raise UserError(f"On the first row, {error}. Correct rollout.env or the row.")
+    return group.prompt_of(group.trajectories[0]).tolist()

@@ -23,6 +23,7 @@ class State:
     data_position: int
     ranks: int
     zero_stage: int
+    validated: bool = True  # false if the step's validation is still to be run
     format_version: int = FORMAT_VERSION
 
 
@@ -43,7 +44,7 @@ def save_checkpoint(policy: "Policy", tokenizer: Any, state: State, run_folder: 
     """A transformers model of the master weights, with DeepSpeed's shards and the state."""
     target = run_folder / "checkpoints" / f"step_{state.step:06d}"
     _write_model(policy, policy.zero.master_weights(policy.model), tokenizer, _partial(target))
-    policy.zero.save(_partial(target))
+    policy.save(_partial(target))
     policy.cluster.gather(None)
     if policy.cluster.rank == 0:
         (_partial(target) / "state.json").write_text(json.dumps(asdict(state)))

@@ -2,6 +2,7 @@
 
 import atexit
 import os
+from collections.abc import Callable
 from functools import cache
 from typing import Any, TypeVar
 
@@ -40,6 +41,19 @@ class Cluster:
         if self.size > 1:
             dist.all_gather_object(values, value, group=self._host_group)
         return values
+
+    def gather_or_raise(self, work: Callable[[], T]) -> list[T]:
+        """Every rank's result. A UserError on one rank is raised on all, so none waits on."""
+        try:
+            own: T | UserError = work()
+        except UserError as error:
+            own = error
+        results = []
+        for result in self.gather(own):
+            if isinstance(result, UserError):
+                raise result
+            results.append(result)
+        return results
 
 
 @cache

@@ -5,13 +5,17 @@ from math import ceil
 
 from glassloop.advantages import has_signal
 from glassloop.rollout.codec import Prompt
-from glassloop.rollout.engine import Sampling
+from glassloop.rollout.engine import Generator, Sampling
+from glassloop.rollout.episode import Rules
+from glassloop.rollout.off_policy import as_off_policy, from_data, is_on_policy
+from glassloop.rollout.sampler import Sampler
 from glassloop.trainer.clock import Clock
 from glassloop.trainer.run import Run
+from glassloop.trainer.teachers.base import Teacher
 from glassloop.trajectory import Group
 
 
-def training_groups(run: Run, step: int, clock: Clock) -> list[Group]:
+def training_groups(run: Run, teacher: Teacher | None, step: int, clock: Clock) -> list[Group]:
     """`prompts_per_step` groups to train on, and any others that refills left `discarded`."""
     rollout = run.config.rollout
     sampling = Sampling(
@@ -22,11 +26,12 @@ def training_groups(run: Run, step: int, clock: Clock) -> list[Group]:
         tuple(rollout.stop),
         run.inputs.codec.stop_ids,
     )
+    if teacher and not is_on_policy(step, run.config.objective.on_policy_fraction):
+        return _off_policy_groups(run, teacher, sampling, step, clock)
     groups: list[Group] = []
     count = wanted = rollout.prompts_per_step
     for _ in range(1 + rollout.max_refills):
-        rows = enumerate(run.order.take(count), len(groups))
-        prompts = {f"{step}-{number}": run.inputs.train[row] for number, row in rows}
+        prompts = _next_prompts(run, step, count, len(groups))
         groups += _collect(run, prompts, rollout.samples_per_prompt, sampling, step - 1, clock)
         useful = sum(map(has_signal, groups))
         if useful >= wanted:
@@ -58,6 +63,24 @@ def validation_groups(run: Run, step: int, clock: Clock) -> list[Group]:
     return groups
 
 
+def _next_prompts(run: Run, step: int, count: int, taken: int = 0) -> dict[str, Prompt]:
+    rows = enumerate(run.order.take(count), taken)
+    return {f"{step}-{number}": run.inputs.train[row] for number, row in rows}
+
+
+def _off_policy_groups(
+    run: Run, teacher: Teacher, sampling: Sampling, step: int, clock: Clock
+) -> list[Group]:
+    rollout, codec = run.config.rollout, run.inputs.codec
+    prompts = _next_prompts(run, step, rollout.prompts_per_step)
+    if run.inputs.completions == "data":
+        limit = rollout.max_new_tokens
+        return [from_data(key, prompt, codec, limit) for key, prompt in prompts.items()]
+    with teacher.writing() as writer:
+        groups = _collect(run, prompts, rollout.samples_per_prompt, sampling, -1, clock, writer)
+    return [as_off_policy(group, codec) for group in groups]
+
+
 def _collect(
     run: Run,
     prompts: Mapping[str, Prompt],
@@ -65,13 +88,18 @@ def _collect(
     sampling: Sampling,
     policy_version: int,
     clock: Clock,
+    writer: Generator | None = None,
 ) -> list[Group]:
-    cluster = run.cluster
+    """The student's episodes; or those of another `writer`, which are not graded."""
+    cluster, inputs = run.cluster, run.inputs
+    rules = Rules(run.config, inputs.codec, inputs.envs, sampling, inputs.max_len, policy_version)
+    sampler = Sampler(writer or run.engine, rules, None if writer else inputs.grader)
     mine = dict(list(prompts.items())[cluster.rank :: cluster.size])
+    groups: list[Group] = []
     with clock("gen"):
-        groups = run.sampler.sample(mine, count, sampling, policy_version)
+        cluster.gather_or_raise(lambda: groups.extend(sampler.sample(mine, count)))
     with clock("reward"):
-        run.sampler.collect_grades()
+        sampler.collect_grades()
     shares = cluster.gather({group.group_id: group.trajectories for group in groups})
     sampled = {group_id: found for share in shares for group_id, found in share.items()}
     return [Group(key, prompt.problem, prompt.ids, sampled[key]) for key, prompt in prompts.items()]

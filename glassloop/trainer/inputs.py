@@ -4,7 +4,7 @@ import logging
 import os
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -15,6 +15,7 @@ from glassloop.errors import UserError
 from glassloop.metrics.sinks import check_sinks
 from glassloop.rollout.data.problems import load_problems
 from glassloop.rollout.engine import choose_engine
+from glassloop.rollout.envs.loading import Environments, is_users_own, load_environments
 from glassloop.rollout.rewards.grader import Grader
 from glassloop.trainer.checkpoints import State, read_state
 from glassloop.trainer.folder import find_checkpoint
@@ -22,8 +23,11 @@ from glassloop.trajectory import Problem
 
 if TYPE_CHECKING:
     from glassloop.rollout.codec import Codec, Prompt
+    from glassloop.trainer.teachers.checks import Served
 
 log = logging.getLogger(__name__)
+
+OPENING_ROOM = 1024  # the tokens by which an environment may lengthen a row's prompt
 
 
 @dataclass(frozen=True)
@@ -31,7 +35,10 @@ class Inputs:
     console: Console
     engine: str
     codec: "Codec"
-    grader: Grader
+    grader: Grader | None
+    envs: Environments | None
+    served: "Served | None"
+    completions: str | None  # who writes those of off-policy steps: "data" or "teacher"
     train: list["Prompt"]
     eval: list["Prompt"]
     max_len: int  # of a prompt and its response
@@ -42,34 +49,70 @@ class Inputs:
 @contextmanager
 def open_inputs(config: Config, training: bool) -> Iterator[Inputs]:
     """The quick checks come first: the later ones need seconds of imports."""
-    with Console() as console:
+    with Console() as console, ExitStack() as stack:
         engine = choose_engine(config.rollout)
         check_sinks(config)
         checkpoint, start = _starting_point(config, training)
         train, held_out = _problems(config, training)
-        with Grader(config.reward if training else _for_sources(config, held_out)) as grader:
+        grader = None
+        if config.has_reward or _needs_reward(config, training):
+            reward = config.reward if training else _for_sources(config, held_out)
+            grader = stack.enter_context(Grader(reward, config.sandbox))
             grader.check(train + held_out)
-            with library_output_to(None):
-                from glassloop.rollout.codec import Codec
+        envs = load_environments(config, grader)
+        with library_output_to(None):
+            from glassloop.rollout.codec import Codec
+            from glassloop.trainer.teachers import checks
 
-                _check_library_settings(config, engine)
-                codec = Codec(config.model, config.data)
-                limit = config.rollout.max_new_tokens
-                eval_limit = config.eval.max_new_tokens or limit
-                prompts = codec.encode(train, limit, "data.train") if train else []
-                unseen = codec.encode(held_out, eval_limit, "data.eval") if held_out else []
+            if config.teacher.self_distill and training:
+                checks.check_hints(config, train)
+            completions = checks.completion_source(config, train)
+            _check_library_settings(config, engine)
+            codec = Codec(config.model, config.data)
+            limit = config.rollout.max_new_tokens
+            eval_limit = config.eval.max_new_tokens or limit
+            prompts = codec.encode(train, limit, "data.train") if train else []
+            unseen = codec.encode(held_out, eval_limit, "data.eval") if held_out else []
             max_len = max(
-                [len(p.ids) + limit for p in prompts] + [len(p.ids) + eval_limit for p in unseen]
+                _max_len(config, codec, prompts, limit), _max_len(config, codec, unseen, eval_limit)
             )
-            yield Inputs(
-                console, engine, codec, grader, prompts, unseen, max_len, checkpoint, start
-            )
+            served = stack.enter_context(checks.checked_teacher(config, codec, max_len))
+        yield Inputs(
+            console=console,
+            engine=engine,
+            codec=codec,
+            grader=grader,
+            envs=envs,
+            served=served,
+            completions=completions,
+            train=prompts,
+            eval=unseen,
+            max_len=max_len,
+            checkpoint=checkpoint,
+            start=start,
+        )
+
+
+def _needs_reward(config: Config, training: bool) -> bool:
+    objective = config.objective
+    distils = objective.distill_weight or not (training and objective.policy_weight)
+    return not (is_users_own(config.rollout.env) or (config.teacher.kind and distils))
+
+
+def _max_len(config: Config, codec: "Codec", prompts: list["Prompt"], per_turn: int) -> int:
+    if not prompts:
+        return 0
+    longest = max(len(prompt.ids) for prompt in prompts)
+    if config.rollout.env not in (None, "retry"):  # its tools and its opening are not yet known
+        longest = max(longest + OPENING_ROOM, config.data.max_prompt_tokens or 0)
+    wanted = longest + config.rollout.response_limit(per_turn)
+    return min(wanted, codec.context or wanted)
 
 
 def _starting_point(config: Config, training: bool) -> tuple[Path | None, State]:
     if config.run.resume and not training:
         raise UserError("Validation alone has nothing to resume: remove run.resume.")
-    fresh = State(0, 0, int(os.environ.get("WORLD_SIZE", 1)), config.train.zero_stage)
+    fresh = State(0, 0, int(os.environ.get("WORLD_SIZE", 1)), config.train.zero_stage, False)
     checkpoint = find_checkpoint(config.run)
     state = read_state(checkpoint) if checkpoint else fresh
     if (state.ranks, state.zero_stage) != (fresh.ranks, fresh.zero_stage):
@@ -88,8 +131,9 @@ def _problems(config: Config, training: bool) -> tuple[list[Problem], list[Probl
     if not (data.train if training else data.eval):
         key = "data.train" if training else "data.eval"
         raise UserError(f"{key} is not set. Add {key}=FILE, a hub id or the built-in task basics.")
-    train = load_problems(data.train, data, held_out=False) if training else []
-    held_out = load_problems(data.eval, data, held_out=True) if data.eval else []
+    need_prompt = not is_users_own(config.rollout.env)
+    train = load_problems(data.train, data, False, need_prompt) if training else []
+    held_out = load_problems(data.eval, data, True, need_prompt) if data.eval else []
     held_out = _first_of_each_source(held_out, config.eval.max_prompts)
     if training:
         _warn_of_likely_mistakes(config, train, held_out)
@@ -135,8 +179,8 @@ def _warn_of_likely_mistakes(config: Config, train: list[Problem], held_out: lis
             "trainer scores. The mismatch metrics will show that gap, and no importance weight "
             "can make up for the tokens that are never drawn."
         )
-    if rollout.samples_per_prompt == 1:
+    if rollout.samples_per_prompt == 1 and not config.objective.distill_weight:
         log.warning("A group of one has no advantage: raise rollout.samples_per_prompt to learn.")
-    unseen = Counter(repr(problem.messages) for problem in held_out)
+    unseen = Counter(repr(problem.messages) for problem in held_out if problem.prompt)
     if unseen and (seen := sum(unseen.pop(repr(problem.messages), 0) for problem in train)):
         log.warning(f"{seen} of the {len(held_out)} validation prompts also occur in data.train.")

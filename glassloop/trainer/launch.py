@@ -24,10 +24,11 @@ def _launch(config: Config, training: bool) -> Path:
             from glassloop.trainer.run import open_run, recording, start_policy
 
         with open_run(config, inputs) as run:
-            policy = start_policy(run) if training else None
+            compares = config.teacher.kind in ("local", "served")
+            policy = start_policy(run) if training or compares else None
             with recording(run):
-                if policy:
+                if training and policy:
                     loop.train(run, policy)
                 else:
-                    loop.validate(run, 0)
+                    loop.validate(run, policy, 0)
     return run.folder

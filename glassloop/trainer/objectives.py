@@ -19,7 +19,7 @@ class Tokens:
     logprobs: Tensor  # with gradient
     entropy: Tensor  # with gradient
     old_logprobs: Tensor  # the trainer's, before this step's updates
-    rollout_logprobs: Tensor  # the engine's
+    rollout_logprobs: Tensor | None  # the engine's; None if the student did not sample them
     ref_logprobs: Tensor | None
     advantages: Tensor
     mask: Tensor  # 1 where the model wrote the token
@@ -59,9 +59,17 @@ def policy_loss(tokens: Tokens, config: ObjectiveConfig) -> Tensor:
     return loss
 
 
+def distill_loss(divergence: Tensor, tokens: Tokens, config: ObjectiveConfig) -> Tensor:
+    """The divergence x min(r, 2) x w. Both correct for who sampled the token, and are detached."""
+    if tokens.rollout_logprobs is None:
+        return divergence
+    ratio = _exp(tokens.logprobs.detach() - tokens.old_logprobs).clamp(max=2)
+    return divergence * ratio * importance_weights(tokens, config)
+
+
 def importance_weights(tokens: Tokens, config: ObjectiveConfig) -> Tensor:
     """Trainer over engine probability: it corrects for the engine having drawn the samples."""
-    if config.importance == "none":
+    if config.importance == "none" or tokens.rollout_logprobs is None:
         return torch.ones_like(tokens.mask)
     gap = tokens.old_logprobs - tokens.rollout_logprobs
     weights = _exp(tokens.sequence_sum(gap) if config.importance == "sequence" else gap)

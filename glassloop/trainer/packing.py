@@ -19,6 +19,12 @@ class Sample:
     group: str
     prompt_ids: np.ndarray
     response_ids: np.ndarray
+    hint_ids: np.ndarray | None = None  # the teacher's prompt, where it has its own
+
+    @property
+    def prefix(self) -> tuple[str, bytes]:
+        """Equal for samples that can share a row."""
+        return self.group, self.prompt_ids.tobytes()
 
     @property
     def fed(self) -> int:
@@ -72,7 +78,7 @@ def _shared_rows(samples: Sequence[Sample], budget: int, ranks: int) -> list[Row
     """One row per group, cut where it would exceed the budget or one rank's share of the work."""
     fair_share = sum(len(sample.response_ids) for sample in samples) / ranks
     rows: list[Row] = []
-    for _, group in groupby(samples, key=lambda sample: sample.group):
+    for _, group in groupby(samples, key=lambda sample: sample.prefix):
         first, *others = group
         rows.append([first])
         for sample in others:

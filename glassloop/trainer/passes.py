@@ -9,23 +9,23 @@ import torch
 from torch import Tensor
 
 from glassloop.trainer.cluster import Cluster
-from glassloop.trainer.packing import FILLER, Packed, Sample, attended_pairs, pack, plan, row_tokens
+from glassloop.trainer.divergence import COLUMNS, Comparison
+from glassloop.trainer.packing import FILLER, Sample, attended_pairs, pack, plan, row_tokens
 from glassloop.trainer.zero import ZeroModel
 
-Model = Callable[[Packed], tuple[Tensor, Tensor]]
-# From a micro-batch's samples, log-probs and entropies: its share of `loss` and of other terms.
-Objective = Callable[[list[Sample], Tensor, Tensor], dict[str, Tensor]]
+Model = Callable[..., tuple[Tensor, ...]]  # a Scorer, or DeepSpeed's wrapper of one
+# From a micro-batch's samples and its columns by name: its share of `loss` and of other terms.
+Objective = Callable[[list[Sample], dict[str, Tensor]], dict[str, Tensor]]
 
 
 @dataclass
 class Scores:
     """What a pass found, the same on every rank. The mappings are keyed by a sample's index."""
 
-    logprobs: dict[int, np.ndarray] = field(default_factory=dict)
-    entropy: dict[int, np.ndarray] = field(default_factory=dict)
+    tokens: dict[int, dict[str, np.ndarray]] = field(default_factory=dict)
     rank: dict[int, int] = field(default_factory=dict)
     losses: Counter[str] = field(default_factory=Counter)
-    tokens: int = 0  # that the model was fed
+    fed: int = 0  # the tokens that the model was given
     pairs: int = 0  # see `attended_pairs`
 
 
@@ -42,27 +42,35 @@ class Passes:
         samples: Sequence[Sample],
         objective: Objective | None = None,
         learner: ZeroModel | None = None,
+        teacher: Callable[[list[Sample]], Comparison] | None = None,
     ) -> Scores:
         """Score the samples. With a `learner`, add the objective's gradient to it as well."""
         plans = plan(samples, self.budget, self.cluster.size, self.share_prompts)
         batches = plans[self.cluster.rank]
+        names = ("logprobs", "entropy", *(COLUMNS if teacher else ()))
         members: list[Sample] = []
         values: list[Tensor] = []
         losses: dict[str, Tensor] = {}
         for number, batch in enumerate(batches, 1):
             if learner:
                 learner.expect_backward(last=number == len(batches))
-            real = [sample for row in batch for sample in row if sample is not FILLER]
+            everyone = [sample for row in batch for sample in row]
+            real = [sample for sample in everyone if sample is not FILLER]
+            comparison = teacher(everyone) if teacher else None
             with torch.set_grad_enabled(learner is not None):
-                logprobs, entropy = model(pack(batch, self.share_prompts, self.cluster.device))
+                packed = pack(batch, self.share_prompts, self.cluster.device)
+                logprobs, entropy, *compared = model(packed, comparison)
                 entropy = entropy if self.entropy_in_loss else entropy.detach()
-                terms = objective(real, logprobs, entropy) if objective and real else {}
+                columns = [logprobs, entropy, *(compared[0] if compared else ())]
+                named = dict(zip(names, columns, strict=True))
+                terms = objective(real, named) if objective and real else {}
                 if learner:
                     # ZeRO 3 needs a filler's backward pass to visit just what a real one does.
                     learner.backward(terms["loss"] if real else 0 * (logprobs + entropy).sum())
+            del comparison
             if real:
                 members += real
-                values.append(torch.stack([logprobs.detach(), entropy.detach()]))
+                values.append(torch.stack([column.detach() for column in columns]))
                 losses |= {
                     k: losses.get(k, 0) + term.detach().double() for k, term in terms.items()
                 }
@@ -77,8 +85,8 @@ class Passes:
         for rank, (their_found, their_sums) in enumerate(self.cluster.gather((found, sums))):
             scores.losses.update(their_sums)
             for index, array in their_found.items():
-                scores.logprobs[index], scores.entropy[index] = array
+                scores.tokens[index] = dict(zip(names, array, strict=True))
                 scores.rank[index] = rank
         rows = [row for own in plans for batch in own for row in batch if row[0] is not FILLER]
-        scores.tokens, scores.pairs = sum(map(row_tokens, rows)), sum(map(attended_pairs, rows))
+        scores.fed, scores.pairs = sum(map(row_tokens, rows)), sum(map(attended_pairs, rows))
         return scores

@@ -1,7 +1,8 @@
-"""The model being trained, on the fastest route that it allows, and its frozen reference."""
+"""The model being trained, on the fastest route that it allows, with its reference and teacher."""
 
 import logging
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 from torch import Tensor
@@ -10,24 +11,28 @@ from glassloop.configs.schema import Config
 from glassloop.trainer.cluster import Cluster
 from glassloop.trainer.hardware import forward_flops
 from glassloop.trainer.passes import Passes
-from glassloop.trainer.probe import choose_route
-from glassloop.trainer.scorer import Route, Scorer, load_model
-from glassloop.trainer.zero import ZeroModel, freeze
+from glassloop.trainer.probe import take_best_route
+from glassloop.trainer.scorer import Scorer, load_model
+from glassloop.trainer.teachers.average import AverageTeacher
+from glassloop.trainer.teachers.base import Teacher
+from glassloop.trainer.teachers.checks import Served
+from glassloop.trainer.teachers.local import LocalTeacher
+from glassloop.trainer.teachers.served import ServedTeacher
+from glassloop.trainer.zero import FrozenModel, ZeroModel
 
 log = logging.getLogger(__name__)
 
 
 class Policy:
-    def __init__(self, config: Config, cluster: Cluster, tokenizer: Any) -> None:
+    def __init__(
+        self, config: Config, cluster: Cluster, tokenizer: Any, served: Served | None = None
+    ) -> None:
         self.config, self.cluster = config, cluster
         scorer = self._load()
         self.model = scorer.model
-        self.route, reason = Route.PLAIN, "train.fast_path is off"
-        if config.train.fast_path:
-            found = cluster.gather(choose_route(scorer, tokenizer))
-            self.route, reason = max(found, key=lambda choice: list(Route).index(choice[0]))
-        log.info(f"Training on the {self.route.value}{reason and f', because {reason}'}.")
-        scorer.take(self.route)
+        route = take_best_route(scorer, tokenizer, cluster, config.train.fast_path)
+        log.info(f"Training on the {route}.")
+        self.route = scorer.route
         if config.train.gradient_checkpointing:
             scorer.checkpoint_layers()
 
@@ -43,10 +48,26 @@ class Policy:
         if config.objective.kl_coef:
             reference = self._load()
             reference.take(self.route)
-            self.reference = freeze(reference, config.train, reference.model.dtype)
+            self.reference = FrozenModel(reference, config.train)
+        self.teacher: Teacher | None = None
+        if served:
+            self.teacher = ServedTeacher(served.server, served.k, served.width, cluster)
+        elif config.teacher.kind:
+            kind = AverageTeacher if config.teacher.self_distill else LocalTeacher
+            self.teacher = kind(config, cluster, tokenizer)
 
     def weights(self) -> Iterator[tuple[str, Tensor]]:
         return self.zero.weights(self.model)
+
+    def save(self, folder: Path) -> None:
+        self.zero.save(folder)
+        if isinstance(self.teacher, AverageTeacher):
+            self.teacher.save(folder)
+
+    def restore(self, folder: Path) -> None:
+        self.zero.load(folder)
+        if isinstance(self.teacher, AverageTeacher):
+            self.teacher.load(folder)
 
     def _load(self) -> Scorer:
         model = load_model(self.config.model, self.cluster.device)

@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from glassloop.trainer.cluster import Cluster
 from glassloop.trainer.packing import Row, Sample, pack
 from glassloop.trainer.scorer import Route, Scorer
 
@@ -19,6 +20,16 @@ TEXT = (
 )
 # The lengths of each group's prompt and responses: more than one tile of flex attention in all.
 SHAPES = [(20, (30, 9, 24)), (11, (17, 28))]
+
+
+def take_best_route(scorer: Scorer, tokenizer: Any, cluster: Cluster, fast: bool) -> str:
+    """Put the scorer on the fastest route that works on every rank, and say which and why."""
+    route, reason = Route.PLAIN, "train.fast_path is off"
+    if fast:
+        found = cluster.gather(choose_route(scorer, tokenizer))
+        route, reason = max(found, key=lambda choice: list(Route).index(choice[0]))
+    scorer.take(route)
+    return route.value + (reason and f", because {reason}")
 
 
 def choose_route(scorer: Scorer, tokenizer: Any) -> tuple[Route, str]:

@@ -16,7 +16,6 @@ from glassloop.metrics.reporter import Reporter
 from glassloop.metrics.splits import Categories
 from glassloop.rollout.engine import Engine, Request, Sampling
 from glassloop.rollout.order import DataOrder
-from glassloop.rollout.sampler import Sampler
 from glassloop.rollout.transformers_engine import TransformersEngine
 from glassloop.rollout.vllm_engine import VllmEngine
 from glassloop.trainer.cluster import Cluster, join_cluster
@@ -37,7 +36,6 @@ class Run:
     cluster: Cluster
     inputs: Inputs
     engine: Engine
-    sampler: Sampler
     order: DataOrder
     reporter: Reporter
 
@@ -64,8 +62,7 @@ def open_run(config: Config, inputs: Inputs) -> Iterator[Run]:
         library_output_to(folder / "logs" / f"rank{cluster.rank}.log"),
         closing(_start_engine(config, inputs, cluster)) as engine,
     ):
-        sampler = Sampler(engine, inputs.codec, inputs.grader, config.run.seed)
-        yield Run(config, folder, cluster, inputs, engine, sampler, order, reporter)
+        yield Run(config, folder, cluster, inputs, engine, order, reporter)
 
 
 @contextmanager
@@ -85,7 +82,7 @@ def start_policy(run: Run) -> Policy:
     as_loaded = _fingerprint(run)
     if run.config.rollout.sleep:
         run.engine.sleep()
-    policy = Policy(run.config, run.cluster, run.inputs.codec.tokenizer)
+    policy = Policy(run.config, run.cluster, run.inputs.codec.tokenizer, run.inputs.served)
     run.engine.sync(policy.model, policy.weights())
     # An engine that rearranges weights as it loads them takes a sync without error, and is ruined.
     if not np.abs(_fingerprint(run) - as_loaded).mean() < 0.02:
@@ -95,7 +92,7 @@ def start_policy(run: Run) -> Policy:
             "with experts on a CPU. Remove any quantisation, or set rollout.engine=transformers."
         )
     if checkpoint := run.inputs.checkpoint:
-        policy.zero.load(checkpoint)
+        policy.restore(checkpoint)
         run.engine.sync(policy.model, policy.weights())
         log.info(f"Going on after step {run.inputs.start.step}, from {checkpoint}.")
     return policy
@@ -103,7 +100,7 @@ def start_policy(run: Run) -> Policy:
 
 def _fingerprint(run: Run) -> np.ndarray:
     """The log-prob of the likeliest token after each of a prompt's first few prefixes."""
-    ids = run.inputs.train[0].ids[:8].tolist()
+    ids = (run.inputs.train or run.inputs.eval)[0].ids[:8].tolist() or [0]
     for size in range(1, len(ids) + 1):
         run.engine.submit(Request(f"check-{size}", ids[:size], Sampling(1, temperature=0), 0))
     found: dict[str, float] = {}

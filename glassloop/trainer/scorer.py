@@ -14,6 +14,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from glassloop.configs.schema import ModelConfig
 from glassloop.errors import UserError
 from glassloop.trainer import attention
+from glassloop.trainer.divergence import Comparison
 from glassloop.trainer.head import ChunkedHead, read_logits
 from glassloop.trainer.packing import Packed
 
@@ -37,7 +38,7 @@ def compute_dtype(config: ModelConfig, device: torch.device) -> torch.dtype:
     return getattr(torch, config.dtype)
 
 
-def load_model(config: ModelConfig, device: torch.device) -> Any:
+def load_model(config: ModelConfig, device: torch.device, key: str = "model.name") -> Any:
     """The model in eval mode, where it stays: dropout would make two scoring passes differ."""
     try:
         model, report = AutoModelForCausalLM.from_pretrained(
@@ -49,12 +50,12 @@ def load_model(config: ModelConfig, device: torch.device) -> Any:
     except (OSError, ValueError, SafetensorError) as error:
         raise UserError(
             f"Cannot load '{config.name}' as a causal language model: "
-            f"{str(error).strip().splitlines()[0]} Check model.name."
+            f"{str(error).strip().splitlines()[0]} Check {key}."
         ) from None
     if missing := sorted(report["missing_keys"]):
         raise UserError(
             f"'{config.name}' has no weights for {', '.join(missing[:3])}, which would start at "
-            "random. Set model.name to a whole causal language model."
+            f"random. Set {key} to a whole causal language model."
         )
     if getattr(model.config.get_text_config(), "attn_logit_softcapping", None):
         model.set_attn_implementation("eager")  # transformers' SDPA ignores the cap
@@ -87,8 +88,13 @@ class Scorer(nn.Module):
         for layer in layers:
             layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)
 
-    def forward(self, batch: Packed) -> tuple[Tensor, Tensor]:
-        """The log-prob of each response token, and the entropy where it was predicted."""
+    def forward(
+        self, batch: Packed, teacher: Comparison | None = None, states: bool = False
+    ) -> tuple[Tensor, ...]:
+        """Each response token's log-prob, the entropy where it was predicted, and any comparison.
+
+        With `states`, as a teacher: the hidden states and the head's weights, or else the logits.
+        """
         inputs: dict[str, Any] = {"input_ids": batch.input_ids, "use_cache": False}
         if self.route.shares_prompts:
             inputs["position_ids"] = batch.positions
@@ -97,6 +103,11 @@ class Scorer(nn.Module):
             inputs["attention_mask"] = (batch.positions >= 0).long()
         if self.head is None:
             logits = self.model(**inputs).logits.flatten(0, 1)[batch.predictors]
-            return read_logits(logits, batch.targets, self.temperature)
+            if states:
+                return (logits,)
+            return read_logits(logits, batch.targets, self.temperature, teacher, slice(None))
         hidden = self.model.base_model(**inputs).last_hidden_state.flatten(0, 1)
-        return self.head(hidden.index_select(0, batch.predictors), batch.targets, self.temperature)
+        targets = None if states else batch.targets
+        return self.head(
+            hidden.index_select(0, batch.predictors), targets, self.temperature, teacher
+        )

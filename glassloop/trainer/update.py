@@ -3,18 +3,20 @@
 import logging
 from collections import Counter
 from collections.abc import Sequence
-from functools import partial
+from contextlib import ExitStack
 from typing import Any
 
 import numpy as np
-from torch import Tensor
 
 from glassloop.trainer.clock import Clock
-from glassloop.trainer.objectives import Tokens, sample_weights, token_losses
-from glassloop.trainer.packing import Sample, to_device
+from glassloop.trainer.divergence import COLUMNS, Comparison
+from glassloop.trainer.minibatch import Minibatch
+from glassloop.trainer.packing import Sample
 from glassloop.trainer.passes import Objective, Scores
 from glassloop.trainer.policy import Policy
 from glassloop.trainer.schedule import learning_rate
+from glassloop.trainer.teachers.average import AverageTeacher
+from glassloop.trainer.teachers.local import LocalTeacher
 from glassloop.trajectory import Group, Trajectory
 
 log = logging.getLogger(__name__)
@@ -23,6 +25,13 @@ log = logging.getLogger(__name__)
 def update(policy: Policy, groups: Sequence[Group], step: int, clock: Clock) -> dict[str, Any]:
     """Train on the groups, fill in each trajectory's `tokens`, and return what was measured."""
     return _Step(policy, groups, clock).run(learning_rate(step, policy.config.train))
+
+
+def compare_with_teacher(policy: Policy, groups: Sequence[Group]) -> None:
+    """Fill in each trajectory's `tokens`, and train nothing."""
+    step = _Step(policy, groups, Clock(policy.cluster))
+    with step.teacher_at_hand():
+        step.score(step.samples, None, learn=False, compare=True)
 
 
 class _Step:
@@ -35,29 +44,37 @@ class _Step:
         for numbers in np.array_split(np.arange(len(groups)), self.config.train.updates_per_step):
             self.minibatches.append([])
             for group in (groups[number] for number in numbers):
-                for trajectory in group.trajectories:
-                    index, ids = len(self.trajectories), trajectory.response_ids
-                    self.minibatches[-1].append(
-                        Sample(index, group.group_id, group.prompt_ids, ids)
-                    )
-                    self.trajectories.append(trajectory)
+                for t in group.trajectories:
+                    ids = group.prompt_of(t), t.response_ids, t.hint.prompt_ids if t.hint else None
+                    if len(t.response_ids):  # an episode can fail before its first turn
+                        sample = Sample(len(self.trajectories), group.group_id, *ids)
+                        self.minibatches[-1].append(sample)
+                    self.trajectories.append(t)
         self.samples = [sample for minibatch in self.minibatches for sample in minibatch]
-        self.ranks = np.zeros(len(self.samples), int)
+        kind = self.config.teacher.kind
+        self.taught = {
+            s.index for s in self.samples if kind and (kind != "self" or s.hint_ids is not None)
+        }
+        self.ranks = np.zeros(len(self.trajectories), int)
         self.totals: Counter[str] = Counter(skipped_updates=0, nonfinite_updates=0)
         self.grad_norms: list[float] = []
 
     def run(self, lr: float) -> dict[str, Any]:
         policy, updates = self.policy, len(self.minibatches)
-        if policy.reference is not None:
-            with self.clock("ref"):
-                scores = policy.passes.run(policy.reference, self.samples)
-            for index, logprobs in scores.logprobs.items():
-                self.trajectories[index].tokens["ref_logprobs"] = logprobs
-        # The first minibatch needs no such pass: its `old` is its `cur`, detached.
-        self._score(self.samples[len(self.minibatches[0]) :], None, learn=False)
-        losses: Counter[str] = Counter()
-        for minibatch in self.minibatches:
-            losses.update(self._update(minibatch, lr))
+        losses = Counter({"distill_loss": 0} if self.config.objective.distill_weight else {})
+        with self.teacher_at_hand():
+            if policy.reference is not None:
+                with self.clock("ref"):
+                    scores = policy.passes.run(policy.reference, self.samples)
+                for index, found in scores.tokens.items():
+                    self.trajectories[index].tokens["ref_logprobs"] = found["logprobs"]
+            # The first minibatch needs no such pass: its `old` is its `cur`, detached.
+            self.score(self.samples[len(self.minibatches[0]) :], None, learn=False, compare=False)
+            for minibatch in self.minibatches:
+                losses.update(self._update(minibatch, lr))
+        if isinstance(policy.teacher, AverageTeacher) and self.grad_norms:
+            with self.clock("teacher"):
+                policy.teacher.follow(policy.model)
         return {
             **self.totals,
             **{name: total / updates for name, total in losses.items()},
@@ -67,29 +84,35 @@ class _Step:
             "ranks": self.ranks,
         }
 
+    def teacher_at_hand(self) -> ExitStack:
+        stack = ExitStack()
+        if self.policy.teacher:
+            with self.clock("teacher"):
+                stack.enter_context(self.policy.teacher.attending(self.samples))
+        return stack
+
     def _update(self, samples: list[Sample], lr: float) -> Counter[str]:
         """One optimizer step. Returns its losses."""
-        config = self.config.objective
-        members = [self.trajectories[sample.index] for sample in samples]
-        counts = [
-            0 if config.mask_truncated and t.truncated else t.loss_mask.sum() for t in members
-        ]
-        shares = sample_weights(counts, config.aggregation, self.config.rollout.max_new_tokens)
-        weights = {sample.index: share for sample, share in zip(samples, shares, strict=True)}
-        objective = partial(self._losses, weights)
+        teacher, entropies = self.policy.teacher, None
+        if self.config.objective.entropy_weighting and isinstance(teacher, LocalTeacher):
+            with self.clock("teacher"):
+                entropies = teacher.entropies([s for s in samples if s.index in self.taught])
+        members = {sample.index: self.trajectories[sample.index] for sample in samples}
+        minibatch = Minibatch(self.config, members, self.taught, entropies)
 
-        regularised = config.kl_coef or config.entropy_coef
-        learning, silent = list[Sample](), list[Sample]()
-        for sample, trajectory, share in zip(samples, members, shares, strict=True):
-            pull = config.policy_weight * trajectory.advantage or regularised
-            (learning if share and pull else silent).append(sample)
-        losses = self._score(silent, objective, learn=False).losses
+        learning = [sample for sample in samples if minibatch.learns_from(sample.index)]
+        silent = [sample for sample in samples if not minibatch.learns_from(sample.index)]
+        losses: Counter[str] = Counter()
+        for taught in (False, True):
+            part = [sample for sample in silent if (sample.index in self.taught) == taught]
+            losses.update(self.score(part, minibatch.losses, learn=False, compare=taught).losses)
         if not learning:  # AdamW would still move the weights, by momentum and decay
             self.totals["skipped_updates"] += 1
             self.grad_norms.append(0.0)
             return losses
 
-        losses.update(self._score(learning, objective, learn=True).losses)
+        taught = any(sample.index in self.taught for sample in learning)
+        losses.update(self.score(learning, minibatch.losses, learn=True, compare=taught).losses)
         with self.clock("update_actor"):
             norm = self.policy.zero.step(lr)
         if norm is None:
@@ -99,55 +122,40 @@ class _Step:
             self.grad_norms.append(norm)
         return losses
 
-    def _score(self, samples: list[Sample], objective: Objective | None, learn: bool) -> Scores:
+    def score(
+        self, samples: list[Sample], objective: Objective | None, learn: bool, compare: bool
+    ) -> Scores:
         if not samples:
             return Scores()
-        zero = self.policy.zero
+        zero, teacher = self.policy.zero, self.policy.teacher if compare else None
+
+        def comparison(members: list[Sample]) -> Comparison:
+            assert teacher
+            return Comparison(
+                teacher.opinion(members), self.config.objective, self.config.overlap_k
+            )
+
         with self.clock("update_actor" if learn else "old_log_prob"):
-            scores = self.policy.passes.run(zero, samples, objective, zero if learn else None)
-        for index, logprobs in scores.logprobs.items():
+            scores = self.policy.passes.run(
+                zero, samples, objective, zero if learn else None, comparison if teacher else None
+            )
+        for index, found in scores.tokens.items():
             tokens = self.trajectories[index].tokens
-            tokens["logprobs"] = logprobs
-            tokens.setdefault("old_logprobs", logprobs)
-            tokens.setdefault("entropy", scores.entropy[index])
+            tokens["logprobs"] = found["logprobs"]
+            tokens.setdefault("old_logprobs", found["logprobs"])
+            tokens.setdefault("entropy", found["entropy"])
+            if teacher and index in self.taught:
+                tokens |= {name: found[name] for name in COLUMNS}
             self.ranks[index] = scores.rank[index]
-        flops = self.policy.flops(scores.tokens, scores.pairs)
-        self.totals["training_flops" if learn else "scoring_flops"] += flops * (3 if learn else 1)
+        flops = self.policy.flops(scores.fed, scores.pairs) * (3 if learn else 1)
+        flops += teacher.flops(scores.fed, scores.pairs) if teacher else 0
+        self.totals["training_flops" if learn else "scoring_flops"] += flops
         return scores
-
-    def _losses(
-        self, weights: dict[int, float], samples: list[Sample], logprobs: Tensor, entropy: Tensor
-    ) -> dict[str, Tensor]:
-        members = [self.trajectories[sample.index] for sample in samples]
-        owner = np.repeat(np.arange(len(members)), [len(t.response_ids) for t in members])
-
-        def tensor(array: Any) -> Tensor:
-            return to_device(np.asarray(array, np.float32), logprobs.device)
-
-        def stored(name: str) -> Tensor | None:
-            known = name in members[0].tokens
-            return tensor(np.concatenate([t.tokens[name] for t in members])) if known else None
-
-        old = stored("old_logprobs")
-        tokens = Tokens(
-            logprobs=logprobs,
-            entropy=entropy,
-            old_logprobs=logprobs.detach() if old is None else old,
-            rollout_logprobs=tensor(np.concatenate([t.rollout_logprobs for t in members])),
-            ref_logprobs=stored("ref_logprobs"),
-            advantages=tensor(np.take([t.advantage for t in members], owner)),
-            mask=tensor(np.concatenate([t.loss_mask for t in members])),
-            sample=to_device(owner, logprobs.device),
-            num_samples=len(members),
-        )
-        weight = tensor(np.take([weights[sample.index] for sample in samples], owner)) * tokens.mask
-        terms = token_losses(tokens, self.config.objective)
-        return {name: (term * weight).sum() for name, term in terms.items()}
 
     def _update_kl(self) -> float | None:
         """How far the step moved the policy: the mean k3 from `old`, on evenly spaced samples."""
         count = self.config.metrics.update_kl_samples
-        count = max(1, len(self.samples) // 64) if count is None else min(count, len(self.samples))
+        count = min(max(1, len(self.samples) // 64) if count is None else count, len(self.samples))
         if not count:
             return None
         if not any(self.grad_norms):
@@ -156,8 +164,8 @@ class _Step:
         with self.clock("update_kl"):
             scores = self.policy.passes.run(self.policy.zero, chosen)
         moves = []
-        for index, logprobs in scores.logprobs.items():
-            trajectory = self.trajectories[index]
-            moves.append((logprobs - trajectory.tokens["old_logprobs"])[trajectory.loss_mask])
+        for index, found in scores.tokens.items():
+            t = self.trajectories[index]
+            moves.append((found["logprobs"] - t.tokens["old_logprobs"])[t.loss_mask])
         u = np.concatenate(moves, dtype=np.float64)
         return float(np.mean(np.expm1(u) - u))

@@ -3,6 +3,7 @@
 import math
 import os
 from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -80,8 +81,8 @@ class ZeroModel:
         )
         self.parameter_groups = len(optimizer.param_groups)
 
-    def __call__(self, batch: Any) -> Any:
-        return self.engine(batch)
+    def __call__(self, *args: Any) -> Any:
+        return self.engine(*args)
 
     def expect_backward(self, last: bool) -> None:
         """Call before each forward pass that will have a backward one; `last` ends the sum."""
@@ -145,14 +146,45 @@ def _stored_buffers(module: nn.Module) -> list[tuple[str, Tensor]]:
     return [(name, buffer) for name, buffer in module.named_buffers() if name in stored]
 
 
-def freeze(module: nn.Module, config: TrainConfig, dtype: torch.dtype) -> nn.Module:
+class FrozenModel:
     """A module that only scores: sharded at ZeRO 3, else whole on each rank."""
-    module.requires_grad_(False)
-    settings = deepspeed_config(config, dtype)
-    if settings["zero_optimization"]["stage"] < 3:
-        return module
-    settings["zero_optimization"].pop("offload_optimizer", None)
-    return deepspeed.initialize(model=module, config=settings)[0]
+
+    def __init__(self, module: nn.Module, config: TrainConfig, offload: bool = False) -> None:
+        first = next(module.parameters())
+        self._module: Any = module.requires_grad_(False)
+        self._device = first.device
+        self.sharded = config.zero_stage == 3
+        self._moves = offload and not self.sharded
+        if self.sharded:
+            settings = deepspeed_config(config, first.dtype)
+            zero = settings["zero_optimization"]
+            zero.pop("offload_optimizer", None)
+            if offload:
+                zero["offload_param"] = {"device": "cpu", "pin_memory": torch.cuda.is_available()}
+            self._module = deepspeed.initialize(model=module, config=settings)[0]
+        elif offload:
+            module.to("cpu")
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._module(*args, **kwargs)
+
+    @contextmanager
+    def on_device(self) -> Iterator[None]:
+        if self._moves:
+            self._module.to(self._device)
+        yield
+        if self._moves:
+            self._module.to("cpu")
+
+    def forget_gathered(self) -> None:
+        """ZeRO 3 keeps small tensors whole between passes, and would miss a change of shards."""
+        if self.sharded:
+            self._module.optimizer.empty_partition_cache()
+
+
+def shards(module: nn.Module) -> dict[str, Tensor]:
+    """This rank's own part of each weight. `ds_tensor` is where ZeRO 3 keeps it."""
+    return {name: getattr(p, "ds_tensor", p).detach() for name, p in module.named_parameters()}
 
 
 def _merge(base: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:

@@ -4,12 +4,16 @@ import numpy as np
 
 from glassloop.metrics.batch import Batch
 from glassloop.metrics.metric import Metric, mmm
-from glassloop.metrics.reducers import highest, lowest, median, smp
+from glassloop.metrics.reducers import highest, lowest, median, smp, total
 from glassloop.metrics.splits import Split
 
 
 def _written(b: Batch) -> np.ndarray:
     return b.counts.astype(float)
+
+
+def _own_turns(b: Batch) -> np.ndarray:
+    return np.where(b.step.get("on_policy") is False, np.nan, b.sample.turns)
 
 
 def _if_not_empty(b: Batch, values: np.ndarray) -> np.ndarray:
@@ -46,5 +50,18 @@ METRICS = [
            "Prompts exactly at the limit. Longer ones are dropped, never cut."),
     *mmm("num_turns", lambda b: 2 * b.sample.turns,
          "The user's and the model's turns, so that a single exchange is 2."),
+    Metric("response_stats/num_turns", smp, _own_turns,
+           "The model's turns, in episodes that the student sampled.", ("num_turns",),
+           Split.OUTCOME),
+    Metric("response_stats/out_of_turns_frac", smp, lambda b: b.sample.out_of_turns,
+           "Episodes that `rollout.max_turns` ended before their environment did.", (),
+           Split.OUTCOME),
+    Metric("response_stats/env_failed_frac", smp, lambda b: b.sample.cut_short,
+           "Episodes that ended because their environment raised or ran out of time.", (),
+           Split.OUTCOME, healthy="0. Otherwise read the trajectories' `error` column."),
+    Metric("rollout/tool_errors", total, lambda b: b.sample.tool_errors,
+           "Calls that failed, whether the model was told or the episode ended."),
+    Metric("rollout/tool_timeouts", total, lambda b: b.sample.tool_timeouts,
+           "Calls that ran out of time, likewise."),
 ]
 # fmt: on

@@ -6,13 +6,16 @@ import numpy as np
 
 from glassloop.metrics.batch import Batch, Unmeasured
 from glassloop.metrics.metric import Metric, mmm
-from glassloop.metrics.reducers import highest, lowest, total, value
+from glassloop.metrics.reducers import highest, lowest, smp, total, value
+from glassloop.metrics.splits import Split
 
 _PHASES = {
     "step": "The whole step: every phase from `gen` to `sync_weights`.",
     "gen": "Sampling. Grading runs beside it.",
     "reward": "The wait for the grades that were still open after sampling.",
-    "adv": "Penalties and advantages.",
+    "adv": "Penalties, advantages and self-distillation's hints.",
+    "teacher": "Asking a server, moving a teacher, its entropy pass and its average. A local "
+    "teacher's scoring counts in `old_log_prob` and `update_actor`.",
     "ref": "The reference model's pass.",
     "old_log_prob": "Forward-only passes of the policy. Absent from a step that needs none.",
     "update_actor": "Forward and backward passes, and the optimizer.",
@@ -34,7 +37,11 @@ def _tokens(b: Batch) -> np.ndarray:
 
 
 def _slowest(name: str) -> Callable[[Batch], float]:
-    return lambda b: getattr(b.sample, name)[b.sample.seconds.argmax()]
+    def of_slowest(b: Batch) -> float:
+        seconds = b.sample.seconds + b.sample.get("tool_seconds", 0)
+        return getattr(b.sample, name)[seconds.argmax()]
+
+    return of_slowest
 
 
 def _in_order(b: Batch) -> np.ndarray:
@@ -66,11 +73,19 @@ METRICS = [
     Metric("timing_per_token_ms/update_actor", value,
            lambda b: 1000 * b.seconds.update_actor / _tokens(b).sum(), "The same."),
     *mmm("timing_s/agent_loop/generate_sequences", lambda b: b.sample.seconds,
-         "Each sample's seconds, from submission to its last token."),
+         "Each sample's seconds, from submission to its last token, over all its turns."),
+    Metric("timing_s/agent_loop/tool_calls/mean", smp, lambda b: b.sample.tool_seconds,
+           "Each episode's seconds in its environment.", (), Split.OUTCOME),
+    Metric("timing_s/agent_loop/tool_calls/max", highest, lambda b: b.sample.tool_seconds,
+           "The same."),
+    Metric("timing_s/agent_loop/tool_calls/min", lowest, lambda b: b.sample.tool_seconds,
+           "The same."),
     Metric("timing_s/agent_loop/slowest/generate_sequences", value, _slowest("seconds"),
-           "The slowest sample's seconds.",
+           "The generation seconds of the sample with the largest sum of both times.",
            healthy="Within a few times the mean. Far above, one response holds up every rank: "
            "lower `rollout.max_new_tokens`."),
+    Metric("timing_s/agent_loop/slowest/tool_calls", value, _slowest("tool_seconds"),
+           "Its seconds in the environment."),
     Metric("timing_s/agent_loop/slowest/prompt_length", value, _slowest("prompt_length"),
            "Its prompt's tokens."),
     Metric("timing_s/agent_loop/slowest/response_length", value, _slowest("response_length"),
@@ -85,7 +100,8 @@ METRICS = [
                                   ["update_actor", "old_log_prob"]),
            "The share of the devices' peak that the policy's passes reached. A trained row costs "
            "6 params tokens + 6 layers width len^2, a forward-only one a third, and a shared "
-           "prompt counts once. An unknown peak is measured with a matrix product."),
+           "prompt counts once. A local teacher's pass counts too. An unknown peak is measured "
+           "with a matrix product."),
     Metric("perf/mfu/actor_infer", value,
            lambda b: _utilisation(b, ["scoring_flops"], ["old_log_prob"]),
            "The same for the forward-only passes alone."),

@@ -14,6 +14,7 @@ ANSWER = (
     "reward_model.ground_truth", "answer", "ground_truth", "final_answer", "expected_answer",
     "gold", "label", "target", "solution",
 )  # fmt: skip
+COMPLETION = ("completion",)
 CATEGORY = ("category", "type", "subject", "domain", "problem_type")
 SYSTEM = ("system", "system_prompt")
 SOURCE = ("data_source", "dataset")

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from typing import Any
 
 from glassloop.configs.schema import DataConfig
@@ -19,7 +20,9 @@ STARTS_AS_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|content)["']\s*:""")
 SURROGATE = re.compile(r"[\ud800-\udfff]")
 
 
-def load_problems(names: list[str], config: DataConfig, held_out: bool) -> list[Problem]:
+def load_problems(
+    names: list[str], config: DataConfig, held_out: bool, need_prompt: bool = True
+) -> list[Problem]:
     """The problems of every named source, in order. `held_out` picks a task's or hub's split."""
     sources = [(name, *load_source(name, held_out)) for name in names]
     # One source with the category is enough: the others are told apart by their names.
@@ -29,18 +32,21 @@ def load_problems(names: list[str], config: DataConfig, held_out: bool) -> list[
     return [
         problem
         for name, stem, rows in sources
-        for problem in _problems(name, stem, rows, config, several=len(names) > 1)
+        for problem in _problems(name, stem, rows, config, len(names) > 1, need_prompt)
     ]
 
 
 def _problems(
-    name: str, stem: str, rows: list[Row], config: DataConfig, several: bool
+    name: str, stem: str, rows: list[Row], config: DataConfig, several: bool, need_prompt: bool
 ) -> Iterator[Problem]:
     if name in TASKS:  # the keys describe the user's own data
         config = DataConfig(system=config.system)
     headers = _headers(rows)
     prompts = [config.prompt_key] if config.prompt_key else columns.PROMPT
-    prompt_of = _require("prompt_key", prompts, name, rows)
+    if need_prompt or config.prompt_key:
+        prompt_of = _require("prompt_key", prompts, name, rows)
+    else:  # an environment may write the prompt itself
+        prompt_of = Column(prompts, rows, headers)
     if prompt_of.names[:2] == ["instruction", "input"]:
         raise UserError(
             f"{name} has both instruction and input. Join them in a column named prompt, "
@@ -55,17 +61,22 @@ def _problems(
         Column(names, rows, headers)
         for names in (in_metadata(categories), columns.ID, columns.SOURCE, columns.SYSTEM)
     )
+    completions = [config.completion_key] if config.completion_key else columns.COMPLETION
+    completion_of = Column(completions, rows, headers)
     no_category = _encodable(stem) if several and not category_of.names else None
 
     for index, row in enumerate(rows):
         try:
-            prompt = _prompt(prompt_of(row))
+            prompt = _prompt(prompt_of(row)) if prompt_of.names else ""
         except UserError as error:
             raise UserError(
                 f"{name}, row {index + 1}: the prompt ({prompt_of.names[0]}) {error}. "
                 "Correct the row, remove it, or choose another column with data.prompt_key."
             ) from None
         has_system = isinstance(prompt, list) and any(m["role"] == "system" for m in prompt)
+        completion = completion_of(row)
+        if completion is None and not config.completion_key:
+            completion = _final_reply(prompt_of(row))
         yield Problem(
             instance_id=_text(id_of(row)) or str(index),
             source=_text(source_of(row)) or _encodable(stem),
@@ -74,6 +85,7 @@ def _problems(
             answer=_encodable(answer_of(row)),
             row=row,
             system=None if has_system else _text(system_of(row)) or _text(config.system),
+            completion=_text(_final_reply(completion) or completion),
         )
 
 
@@ -113,6 +125,16 @@ def _prompt(value: Any) -> str | list[Message]:
     if not any(m["role"] != "system" and not is_blank(m["content"]) for m in messages):
         raise UserError("has no message for the model to answer")
     return messages
+
+
+def _final_reply(value: Any) -> str | None:
+    """The text of the assistant's message that a list of messages ends in."""
+    turns = from_cell(value)
+    with suppress(UserError):
+        message = _message(turns[-1] if isinstance(turns, list) and turns else turns, 0)
+        if message["role"] == "assistant":
+            return message["content"] or None
+    return None
 
 
 def _message(turn: Any, number: int) -> Message:

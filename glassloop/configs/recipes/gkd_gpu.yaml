@@ -1,0 +1,11 @@
+# On-policy distillation for one 80 GB GPU; not yet run at this size. Add data.train.
+model:
+  name: Qwen/Qwen3-1.7B
+teacher:
+  model: Qwen/Qwen3-8B
+data:
+  template_args: {enable_thinking: false}
+objective: {policy_weight: 0, distill_weight: 1, beta: 1}
+rollout: {prompts_per_step: 64, samples_per_prompt: 4, max_new_tokens: 1024, sleep: true}
+eval: {temperature: 1}
+train: {steps: 200, lr: 1e-5, micro_batch_tokens: 8192, gradient_checkpointing: true, save_every: 50}

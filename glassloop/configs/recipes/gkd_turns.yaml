@@ -1,0 +1,11 @@
+# Distillation over two turns on 2 CPU cores: a wrong answer to the built-in task gets another try.
+model:
+  name: HuggingFaceTB/SmolLM2-135M-Instruct
+teacher:
+  model: HuggingFaceTB/SmolLM2-360M-Instruct
+data: {train: basics, eval: basics}
+reward: {name: basics}  # it decides who tries again, and is not trained on
+objective: {policy_weight: 0, distill_weight: 1, beta: 0.5}
+rollout: {env: retry, max_turns: 2, prompts_per_step: 12, samples_per_prompt: 1, max_new_tokens: 12}
+eval: {temperature: 1}
+train: {steps: 16, lr: 3e-5}

@@ -1,0 +1,60 @@
+"""From `rollout.env` to something that makes an environment for each episode."""
+
+import inspect
+from collections.abc import Callable
+from copy import deepcopy
+from dataclasses import dataclass
+from typing import Any
+
+from glassloop.configs.schema import Config
+from glassloop.errors import UserError, did_you_mean
+from glassloop.rollout.envs.calculator import calculator
+from glassloop.rollout.envs.python import python
+from glassloop.rollout.envs.retry import Retry
+from glassloop.rollout.rewards.grader import Grader
+from glassloop.rollout.sandbox import Sandbox
+from glassloop.rollout.user_code import load_callable
+from glassloop.trajectory import Problem
+
+BUILT_IN = ("calculator", "python", "retry")
+
+
+@dataclass(frozen=True)
+class Environments:
+    make: Callable[[Problem], Any]
+    timeout_s: float | None = None  # the built-in ones keep deadlines of their own
+
+
+def is_users_own(name: str | None) -> bool:
+    """Such an environment may supply the prompt and the reward itself."""
+    return name is not None and name not in BUILT_IN
+
+
+def load_environments(config: Config, grader: Grader | None) -> Environments | None:
+    name = config.rollout.env
+    if name is None:
+        return None
+    if name == "calculator":
+        return Environments(lambda _: calculator())
+    if name == "python":
+        sandbox = Sandbox(config.sandbox)
+        return Environments(lambda _: python(sandbox))
+    if name == "retry" and grader:
+        return Environments(lambda problem: Retry(problem, grader, config.rollout.max_turns))
+
+    where, _, attribute = name.rpartition(":")
+    if not where or not attribute:
+        raise UserError(
+            f"There is no environment called {name!r}.{did_you_mean(name.lower(), BUILT_IN)} "
+            f"Set rollout.env to one of {', '.join(BUILT_IN)}, or to your own path.py:callable."
+        )
+    env = load_callable(where, attribute, "environment", f"class {attribute}")
+    try:
+        inspect.signature(env).bind({})
+    except (TypeError, ValueError) as error:
+        raise UserError(
+            f"The environment {name} cannot be made from a row ({error}). Give it one argument, "
+            "as in `def __init__(self, row)`."
+        ) from None
+    # A copy, so that an episode that changes its row changes no other's.
+    return Environments(lambda problem: env(deepcopy(problem.row)), config.rollout.env_timeout_s)

@@ -1,0 +1,47 @@
+"""Completions that the student did not sample. They have no reward and no engine log-probs."""
+
+import math
+from dataclasses import replace
+
+import numpy as np
+
+from glassloop.rollout.codec import Codec, Prompt
+from glassloop.trajectory import Grade, Group, Trajectory
+
+
+def is_on_policy(step: int, fraction: float) -> bool:
+    """Evenly spaced from the first step on, so that a short run gets its share too."""
+    return math.ceil(step * fraction) > math.ceil((step - 1) * fraction)
+
+
+def from_data(group_id: str, prompt: Prompt, codec: Codec, limit: int) -> Group:
+    """A group of one: more copies of the row's completion would teach nothing more."""
+    problem = prompt.problem
+    whole = codec.chat.whole_turn(problem.completion or "", codec.opening(problem).templated)
+    ids = whole[:limit]
+    trajectory = Trajectory(
+        repetition_id=0,
+        response=codec.response_text(ids),
+        response_ids=np.array(ids, np.int32),
+        rollout_logprobs=None,
+        loss_mask=np.ones(len(ids), bool),
+        finish_reason="stop" if ids == whole else "length",
+        policy_version=-1,
+    )
+    return Group(group_id, problem, prompt.ids, [trajectory])
+
+
+def as_off_policy(group: Group, codec: Codec) -> Group:
+    """A teacher's episodes. An id that only its wider head has is fed as 0, and not trained on."""
+    width = codec.model_config.get_text_config().vocab_size
+    group.trajectories = [
+        replace(
+            t,
+            response_ids=np.where(t.response_ids < width, t.response_ids, 0),
+            loss_mask=t.loss_mask & (t.response_ids < width),
+            rollout_logprobs=None,
+            grade=t.grade if t.cut_short else Grade(),
+        )
+        for t in group.trajectories
+    ]
+    return group

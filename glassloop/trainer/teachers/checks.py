@@ -1,0 +1,150 @@
+"""Whether a teacher can teach this student, settled before any weights load."""
+
+import logging
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager
+from dataclasses import dataclass
+
+from glassloop.configs.schema import Config
+from glassloop.errors import UserError
+from glassloop.rollout.codec import Codec, context_length, open_tokenizer
+from glassloop.rollout.hints import CONTEXT, TEACHER_PROMPT, privileged
+from glassloop.rollout.server import KEY_VARIABLE, Server, ServerError
+from glassloop.trajectory import Problem
+
+log = logging.getLogger(__name__)
+
+_SAME_FAMILY = "Token ids pass from one to the other: choose a teacher of the student's family."
+_SHORTER = "lower rollout.max_new_tokens, rollout.max_episode_tokens or data.max_prompt_tokens."
+
+
+@dataclass(frozen=True)
+class Served:
+    server: Server
+    k: int  # the top tokens to ask for
+    width: int  # it accepts the ids below this
+
+
+@contextmanager
+def checked_teacher(config: Config, codec: Codec, max_len: int) -> Iterator[Served | None]:
+    if config.teacher.kind != "served":
+        if config.teacher.model:
+            _check_local(config.teacher.model, config, codec, max_len)
+        yield None
+        return
+    with closing(Server(config.teacher)) as server:
+        _check_model(server, max_len)
+        _check_served_tokens(server, codec)
+        k = min(max(config.objective.top_k or 0, config.overlap_k), len(codec.tokenizer))
+        _check_top_k(server, k)
+        served = Served(server, k, _served_width(server, codec))
+        server.retry_for_s = config.teacher.retry_for_s
+        yield served
+
+
+def check_hints(config: Config, problems: Sequence[Problem]) -> None:
+    if any(privileged(p, column) for p in problems for column in (CONTEXT, TEACHER_PROMPT)):
+        return
+    if not (config.has_reward or config.rollout.env):
+        raise UserError(
+            "teacher.self_distill has nothing to show its teacher. Set reward.name, which finds "
+            f"successful siblings and gives feedback, or add a {CONTEXT} column."
+        )
+
+
+def completion_source(config: Config, problems: Sequence[Problem]) -> str | None:
+    """Who writes the off-policy steps' completions: `data`, `teacher`, or nobody."""
+    objective = config.objective
+    if objective.on_policy_fraction == 1 or not problems:
+        return None
+    lacking = [problem for problem in problems if problem.completion is None]
+    source: str = objective.off_policy_source
+    if source == "auto":
+        none = len(lacking) == len(problems) and not config.data.completion_key
+        source = "teacher" if none and not config.teacher.self_distill else "data"
+    if source == "teacher" and config.teacher.self_distill:
+        raise UserError("A moving average writes nothing: set objective.off_policy_source=data.")
+    if source == "data" and lacking:
+        raise UserError(
+            f"Row {lacking[0].instance_id} of {lacking[0].source} has no completion to distil on "
+            f"({len(lacking)} of {len(problems)} rows have none). Name their column with "
+            "data.completion_key, or set objective.off_policy_source=teacher."
+        )
+    log.info(f"Off-policy steps take their completions from the {source}.")
+    return source
+
+
+def _check_local(name: str, config: Config, codec: Codec, max_len: int) -> None:
+    shape, tokenizer = open_tokenizer(name, config.model.trust_remote_code, "teacher.model")
+    theirs = tokenizer.get_vocab()
+    if differing := [(i, t) for t, i in codec.tokenizer.get_vocab().items() if theirs.get(t) != i]:
+        number, token = min(differing)
+        raise UserError(
+            f"teacher.model has another tokenizer than model.name: {len(differing)} tokens differ, "
+            f"such as the student's {token!r} with id {number}. {_SAME_FAMILY}"
+        )
+    if (context := context_length(shape)) and context < max_len:
+        raise UserError(
+            f"The teacher's context of {context} tokens cannot hold {max_len}: {_SHORTER}"
+        )
+
+
+def _check_model(server: Server, max_len: int) -> None:
+    try:
+        models = server.ask(
+            "/v1/models", None, lambda a: {m["id"]: m.get("max_model_len") for m in a["data"]}
+        )
+    except ServerError as error:
+        fix = "Start one with `glassloop serve MODEL` and wait for it, or correct teacher.url."
+        if error.status in (401, 403):
+            fix = f"Put its key in the variable {KEY_VARIABLE}."
+        raise UserError(f"{error}\n{fix}") from None
+    server.model = server.model or next(iter(models), "")
+    if server.model not in models:
+        raise UserError(
+            f"{server.url} serves {', '.join(models) or 'nothing'}, not {server.model}. "
+            "Set teacher.model to what it serves, or to null."
+        )
+    if (context := models[server.model]) and context <= max_len:  # it must add one token
+        raise UserError(
+            f"The server's context of {context} tokens is too short. Start it with "
+            f"--max-model-len {max_len + 1} or more, or {_SHORTER}"
+        )
+
+
+def _check_served_tokens(server: Server, codec: Codec) -> None:
+    """A server does not hand out its vocabulary, but it spells any ids that it is given."""
+    ids = sorted(codec.tokenizer.get_vocab().values())
+    for start in range(0, len(ids), 8192):
+        part = ids[start : start + 8192]
+        body = {"model": server.model, "tokens": part}
+        spelt = server.ask("/detokenize", body, lambda answer: answer["prompt"])
+        if spelt not in (codec.decode(part), codec.tokenizer.decode(part)):
+            raise UserError(
+                f"The server's model, {server.model}, has another tokenizer than model.name. "
+                + _SAME_FAMILY
+            )
+
+
+def _check_top_k(server: Server, k: int) -> None:
+    try:
+        server.score([([0, 0], 1)], k)
+    except ServerError as error:
+        if error.status != 400:
+            raise
+        raise UserError(
+            f"{error}\nLower objective.top_k and metrics.overlap_k to the server's limit, or start "
+            f"it with `glassloop serve MODEL --top-k {k}` (vLLM's --max-logprobs)."
+        ) from None
+
+
+def _served_width(server: Server, codec: Codec) -> int:
+    """The student's head may be padded further than the teacher's, and sample such an id."""
+    width = codec.model_config.get_text_config().vocab_size
+    try:
+        server.score([([width - 1, 0], 1)], 1)
+    except ServerError as error:
+        if error.status != 400:
+            raise
+        return len(codec.tokenizer)
+    return int(width)

@@ -1,0 +1,82 @@
+"""A frozen model in the training process. It scores each micro-batch just before the student."""
+
+import logging
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from itertools import groupby
+from typing import Any
+
+import numpy as np
+import torch
+
+from glassloop.configs.schema import Config
+from glassloop.rollout.engine import Generator
+from glassloop.rollout.transformers_engine import TransformersEngine
+from glassloop.trainer.cluster import Cluster
+from glassloop.trainer.divergence import Opinion
+from glassloop.trainer.hardware import forward_flops
+from glassloop.trainer.head import linear_logits
+from glassloop.trainer.packing import Sample, pack
+from glassloop.trainer.passes import Passes
+from glassloop.trainer.probe import take_best_route
+from glassloop.trainer.scorer import Scorer, load_model
+from glassloop.trainer.teachers.base import Teacher, as_seen
+from glassloop.trainer.zero import FrozenModel
+
+log = logging.getLogger(__name__)
+
+
+class LocalTeacher(Teacher):
+    def __init__(self, config: Config, cluster: Cluster, tokenizer: Any) -> None:
+        self._config, self._cluster, self._tokenizer = config, cluster, tokenizer
+        model = self._load(cluster.device)
+        self._scorer = Scorer(model, config.objective.temperature, config.train.head_chunk_tokens)
+        route = take_best_route(self._scorer, tokenizer, cluster, config.train.fast_path)
+        log.info(f"The teacher, {config.teacher.model or 'a moving average'}, takes the {route}.")
+        self._width = model.get_input_embeddings().num_embeddings
+        self._flops = forward_flops(model)
+        self._frozen = FrozenModel(self._scorer, config.train, config.teacher.offload)
+        self._writer: Any = None
+
+    @contextmanager
+    def attending(self, samples: Sequence[Sample]) -> Iterator[None]:
+        with self._frozen.on_device():
+            yield
+
+    def opinion(self, samples: list[Sample]) -> Opinion:
+        seen = [as_seen(sample, self._width) for sample in samples]
+        share = self._scorer.route.shares_prompts
+        rows = [[sample] for sample in seen]
+        if share:
+            rows = [list(row) for _, row in groupby(seen, key=lambda sample: sample.prefix)]
+        with torch.no_grad():
+            states, *head = self._frozen(pack(rows, share, self._cluster.device), states=True)
+        if self._scorer.head is None:
+            return lambda at: states[at]
+        softcap = self._scorer.head.softcap
+        return lambda at: linear_logits(states[at], head[0], head[1], softcap)
+
+    def entropies(self, samples: Sequence[Sample]) -> dict[int, np.ndarray]:
+        """A pass of its own: entropy weights are scaled over a whole update before it starts."""
+        budget, share = self._config.train.micro_batch_tokens, self._scorer.route.shares_prompts
+        seen = [as_seen(sample, self._width) for sample in samples]
+        scores = Passes(self._cluster, budget, share, False).run(self._frozen, seen)
+        return {index: tokens["entropy"] for index, tokens in scores.tokens.items()}
+
+    @contextmanager
+    def writing(self) -> Iterator[Generator]:
+        """From a whole copy, which waits in host memory, so that ranks need not write in step."""
+        if self._writer is None:
+            self._writer = self._load(torch.device("cpu"))
+        engine = TransformersEngine(self._writer, self._tokenizer, self._cluster.device)
+        yield engine
+        engine.sleep()
+
+    def flops(self, tokens: int, pairs: int) -> int:
+        return self._flops(tokens, pairs)
+
+    def _load(self, device: torch.device) -> Any:
+        model, name = self._config.model, self._config.teacher.model
+        if name is None:
+            return load_model(model, device)
+        return load_model(model.model_copy(update={"name": name}), device, "teacher.model")
