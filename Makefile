@@ -1,7 +1,7 @@
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: install demo test lint quick docs
+.PHONY: install demo test lint quick docs bubblewrap
 
 install: $(INSTALLED)
 
@@ -12,11 +12,15 @@ $(INSTALLED): install.sh pyproject.toml constraints.txt
 demo: $(INSTALLED)
 	$(BIN)/glassloop train
 
-test: lint
+test: lint bubblewrap
 	$(BIN)/pytest
 
-quick: lint
+quick: lint bubblewrap
 	$(BIN)/pytest -m "not slow"
+
+# The sandbox's tests skip without it, so a machine that cannot install it is no failure.
+bubblewrap:
+	@bash install_bubblewrap.sh || echo "Could not install bubblewrap: see docs/sandbox.md." >&2
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

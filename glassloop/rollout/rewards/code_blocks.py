@@ -26,7 +26,9 @@ def find_program(response: str, tests: Tests) -> str | None:
 
     def whole(code: str) -> str:
         """A function's body alone goes under the signature that the prompt gave."""
-        return f"{tests.stub}\n{code}" if tests.stub and code.lstrip("\n")[:1] in " \t" else code
+        indented = code.removesuffix(code.lstrip()).endswith((" ", "\t"))
+        is_body = indented and f"def {tests.function}(" not in code
+        return f"{tests.stub}\n{code}" if tests.stub and is_body else code
 
     blocks = [
         (language, code)
@@ -35,15 +37,11 @@ def find_program(response: str, tests: Tests) -> str | None:
     ]
     if blocks:
         return whole(max(reversed(blocks), key=rank)[1])
-    bare = text.rpartition("<answer>")[2].partition("</answer>")[0]
-    for code in (bare.strip(), whole(bare)) if bare.strip() else ():
-        # A word or a number is valid Python too, but not a program.
-        if (tree := parsed(code)) and any(
-            isinstance(node, ast.Call | ast.FunctionDef | ast.ClassDef | ast.Lambda)
-            for node in ast.walk(tree)
-        ):
-            return code
-    return None
+    bare = whole(text.rpartition("<answer>")[2].partition("</answer>")[0]).strip()
+    # A word or a number is valid Python too, but not a program.
+    nodes = ast.walk(tree) if (tree := parsed(bare)) else ()
+    kinds = (ast.Call, ast.FunctionDef, ast.ClassDef, ast.Lambda)
+    return bare if any(isinstance(node, kinds) for node in nodes) else None
 
 
 def _blocks(text: str) -> Iterator[tuple[str, str]]:

@@ -1,6 +1,7 @@
 """The program that the `code` reward runs in the sandbox. It reports after each test it ends."""
 
 import ast
+import gc
 import json
 import os
 import reprlib
@@ -71,6 +72,7 @@ def in_process(job: dict[str, Any]) -> Iterator[dict[str, Any]]:
 
 def as_scripts(job: dict[str, Any]) -> Iterator[dict[str, Any]]:
     """A fork for each input, which is many times quicker than a sandbox for each."""
+    gc.freeze()  # or each fork copies all of our memory when it collects garbage on its way out
     for case in job["cases"]:
         with open(".input", "w+", errors="replace") as file:
             os.remove(".input")

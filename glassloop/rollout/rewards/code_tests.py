@@ -4,6 +4,7 @@ import ast
 import json
 import sys
 import warnings
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -29,7 +30,7 @@ class Tests:
 
 def read_tests(answer: Any, row: dict[str, Any]) -> Tests:
     """Raises ValueError, with the reason, unless the row has tests that can run and can fail."""
-    tests = _decoded(_first(row, COLUMNS) or answer)
+    tests = _first(row, COLUMNS) or _decoded(answer)
     function = _first(row, FUNCTION)
     if not tests:
         raise ValueError("it has none")
@@ -44,7 +45,7 @@ def read_tests(answer: Any, row: dict[str, Any]) -> Tests:
     elif isinstance(tests, list) and not all(isinstance(test, str) for test in tests):
         pairs = [_pair(test) for test in tests]
     else:
-        parts = [*(_decoded(_first(row, [name])) or "" for name in SETUP), tests]
+        parts = [*(_first(row, [name]) or "" for name in SETUP), tests]
         cases = _asserts("\n".join(map(_lines, parts)), function)
         stub = str(row.get("prompt"))
         is_stub = f"def {function}(" in stub and parsed(stub)
@@ -61,9 +62,9 @@ def parsed(source: str) -> ast.Module | None:
     return None
 
 
-def _first(fields: dict[str, Any], names: Any) -> Any:
+def _first(fields: dict[str, Any], names: Sequence[str]) -> Any:
     values = (Column([name], [fields], list(fields))(fields) for name in in_metadata(names))
-    return next((value for value in values if value and value != "[]"), None)
+    return next(filter(None, map(_decoded, values)), None)
 
 
 def _decoded(value: Any) -> Any:
