@@ -113,6 +113,17 @@ MISTAKES = {
     "train.deepspeed.zero_optimization.stge=3": "stge",
     "train.deepspeed.gradient_cliping=3": "gradient_clipping",
     "train.deepspeed.zero_optimization.stage=3": "train.zero_stage",
+    "objective.distill_weight=1": "needs a teacher",
+    "objective.on_policy_fraction=0.5": "set objective.distill_weight",
+    "objective.distill_estimator=sampled": "objective.beta=1",
+    "teacher.model=./nowhere": "Set teacher.model to a folder",
+    "teacher.model=foreign": "another tokenizer than model.name: 2 tokens differ",  # trap 17
+    "teacher={model: foreign, self_distill: true}": "one teacher",
+    "teacher.url=localhost:1": "must start with http://",
+    "reward.name=null": "has no reward",
+    "rollout.env=calculater": "Did you mean calculator?",
+    "rollout.env=nowhere.py:Env": "The environment file nowhere.py does not exist",
+    "rollout.env=json:JSONDecoder": "Give it one argument",
 }
 
 
@@ -124,6 +135,7 @@ def test_a_mistake_exits_2_before_any_weights_load(argument, models, tmp_path, m
     (tmp_path / "empty.jsonl").touch()
     (tmp_path / "own.jsonl").write_text('{"prompt": "The capital of France?", "answer": "Paris"}')
     (tmp_path / "metrics.jsonl").touch()
+    (tmp_path / "foreign").symlink_to(models("foreign"))
     model = f"model.name={models()}"
     capfd.readouterr()
     assert main(["train", *([model, argument] if "=" in argument else [argument])]) == 2

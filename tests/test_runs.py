@@ -156,7 +156,7 @@ def test_metrics_can_be_recomputed_from_the_trajectories(run):
 def test_every_reference_key_that_applies_is_logged(run, shared_data):
     reference = json.loads((shared_data / "reference_summary.json").read_text())
     logged = {key for row in read_rows(run) for key in row}
-    # wandb's own; distillation; tools; a GPU's memory; a built-in reward's number.
+    # wandb's own; those of test_distill_runs.py; a GPU's memory; a built-in reward's number.
     elsewhere = r"^_|^self_distillation/|tool_calls|max_memory"
     wanted = {
         key.replace("sciknoweval", "held").replace("incorrect_format", "vowels")

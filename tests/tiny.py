@@ -50,6 +50,8 @@ KINDS = {
     ),
     "teacher": ("llama", {"hidden_size": 96, "num_hidden_layers": 3, "num_attention_heads": 3}),
     "padded": ("llama", {"vocab_size": VOCAB + 61, "tie_word_embeddings": False}),
+    "foreign": ("llama", {}),  # two of its tokens have changed places
+    "roomy": ("llama", {"max_position_embeddings": 2048}),
     "deep": ("llama", {"num_hidden_layers": 24}),
     "scaled_head": ("granite", {"logits_scaling": 4.0}),
     "recurrent": ("lfm2", {"layer_types": ["conv", "full_attention"]}),
@@ -57,9 +59,11 @@ KINDS = {
 }
 
 
-def make_tokenizer(template=TEMPLATE):
+def make_tokenizer(template=TEMPLATE, foreign=False):
     """One token for each byte. It adds a BOS, and pads with its EOS."""
     vocab = {char: i for i, char in enumerate(sorted(pre_tokenizers.ByteLevel.alphabet()))}
+    if foreign:
+        vocab["q"], vocab["z"] = vocab["z"], vocab["q"]
     core = Tokenizer(models.BPE(vocab, []))
     core.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     core.decoder = decoders.ByteLevel()
@@ -83,7 +87,7 @@ def make_model(folder, kind):
     if kind == "buffers":
         torch.nn.init.normal_(model.model.layers[1].mlp.gate.e_score_correction_bias)
     model.save_pretrained(folder)
-    make_tokenizer().save_pretrained(folder)
+    make_tokenizer(foreign=kind == "foreign").save_pretrained(folder)
     # Sampling defaults that must not be inherited, and a second id that ends a response.
     defaults = {"do_sample": True, "top_k": 1, "repetition_penalty": 1.5, "temperature": 0.3}
     (folder / "generation_config.json").write_text(

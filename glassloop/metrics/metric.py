@@ -56,7 +56,7 @@ def evaluate(
                                 row[f"{section}/{subset}/{rest}"] = result
                             else:
                                 row |= dict.fromkeys(names if aliases else names[:1], result)
-            except Unmeasured:
+            except (Unmeasured, ZeroDivisionError):  # the latter in a step with no tokens
                 continue
     return row
 

@@ -39,7 +39,6 @@ class Reporter:
     ) -> None:
         self._config, self._folder, self._decoder = config, folder, decoder
         self._categories, self._console = categories, console
-        self._graded = config.has_reward or not config.teacher.kind
         self._thread: ThreadPoolExecutor | None = None
         self._pending: list[Future[None]] = []
         self._warned: set[str] = set()
@@ -107,7 +106,7 @@ class Reporter:
         config, settings = self._config, self._config.metrics
         trained = [group for group in groups if not group.discarded]
         on_policy = groups[0].trajectories[0].rollout_logprobs is not None
-        graded, hinted = on_policy and self._graded, config.teacher.self_distill
+        graded, hinted = on_policy and self._graded(groups), config.teacher.self_distill
         batch = batch_of(trained, config.objective, settings.repetition_window, graded, hinted)
         batch.seconds = Values(seconds)
         batch.step = Values(
@@ -123,6 +122,12 @@ class Reporter:
             scores = column([t.grade.score for group in groups for t in group.trajectories])
             batch.step.update(discarded_groups=len(groups) - len(trained), sampled_scores=scores)
         row = self._log(step, evaluate(METRICS, batch, self._categories, settings.aliases))
+        if not (graded or config.objective.distill_weight) and config.objective.policy_weight:
+            self._warn_once(
+                "no reward",
+                "No episode of this step got a reward. Return one from the environment, "
+                "or set reward.name.",
+            )
 
         # The pace of the last steps, with any validation and saving between them.
         self._step_ends = [*self._step_ends[-50:], ended]
@@ -137,11 +142,16 @@ class Reporter:
             log.info(display.format_groups(rows))
 
     def _validation(self, step: int, groups: list[Group], seconds: Mapping[str, float]) -> None:
-        found = validation_metrics(groups, self._categories, self._graded)
+        found = validation_metrics(groups, self._categories, self._graded(groups))
         found |= teacher_gaps(groups, self._categories, self._config.objective)
         row = self._log(step, found | _timings(seconds))
         log.info(display.format_validation(row))
         self._keep(step, groups, validation=True, tabled=bool(self._config.metrics.table_every))
+
+    def _graded(self, groups: list[Group]) -> bool:
+        """Without a reward function, only an environment gives scores."""
+        scores = (t.grade.score for group in groups for t in group.trajectories)
+        return self._config.has_reward or any(score is not None for score in scores)
 
     def _log(self, step: int, metrics: Mapping[str, float]) -> dict[str, float]:
         row = {"step": step, "format_version": sinks.FORMAT_VERSION, **metrics}

@@ -73,10 +73,10 @@ def open_inputs(config: Config, training: bool) -> Iterator[Inputs]:
             eval_limit = config.eval.max_new_tokens or limit
             prompts = codec.encode(train, limit, "data.train") if train else []
             unseen = codec.encode(held_out, eval_limit, "data.eval") if held_out else []
-            max_len = max(
-                _max_len(config, codec, prompts, limit), _max_len(config, codec, unseen, eval_limit)
-            )
-            served = stack.enter_context(checks.checked_teacher(config, codec, max_len))
+            lengths = [_lengths(config, codec, prompts, limit)]
+            lengths += [_lengths(config, codec, unseen, eval_limit)]
+            needed, wanted = map(max, *lengths)
+            served, context = stack.enter_context(checks.checked_teacher(config, codec, needed))
         yield Inputs(
             console=console,
             engine=engine,
@@ -87,7 +87,7 @@ def open_inputs(config: Config, training: bool) -> Iterator[Inputs]:
             completions=completions,
             train=prompts,
             eval=unseen,
-            max_len=max_len,
+            max_len=min(wanted, context or wanted),
             checkpoint=checkpoint,
             start=start,
         )
@@ -99,14 +99,18 @@ def _needs_reward(config: Config, training: bool) -> bool:
     return not (is_users_own(config.rollout.env) or (config.teacher.kind and distils))
 
 
-def _max_len(config: Config, codec: "Codec", prompts: list["Prompt"], per_turn: int) -> int:
+def _lengths(
+    config: Config, codec: "Codec", prompts: list["Prompt"], per_turn: int
+) -> tuple[int, int]:
+    """The longest sample that the settings promise, and the longest that an episode may want."""
     if not prompts:
-        return 0
-    longest = max(len(prompt.ids) for prompt in prompts)
-    if config.rollout.env not in (None, "retry"):  # its tools and its opening are not yet known
+        return 0, 0
+    rollout, longest = config.rollout, max(len(prompt.ids) for prompt in prompts)
+    needed = longest + ((rollout.env and rollout.max_episode_tokens) or per_turn)
+    if rollout.env not in (None, "retry"):  # its tools and its opening are not yet known
         longest = max(longest + OPENING_ROOM, config.data.max_prompt_tokens or 0)
-    wanted = longest + config.rollout.response_limit(per_turn)
-    return min(wanted, codec.context or wanted)
+    wanted = longest + rollout.response_limit(per_turn)
+    return min(needed, codec.context or needed), min(wanted, codec.context or wanted)
 
 
 def _starting_point(config: Config, training: bool) -> tuple[Path | None, State]:

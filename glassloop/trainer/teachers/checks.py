@@ -26,20 +26,22 @@ class Served:
 
 
 @contextmanager
-def checked_teacher(config: Config, codec: Codec, max_len: int) -> Iterator[Served | None]:
+def checked_teacher(
+    config: Config, codec: Codec, needed: int
+) -> Iterator[tuple[Served | None, int | None]]:
+    """Any server, and the longest sample that the teacher can score, which is at least `needed`."""
     if config.teacher.kind != "served":
-        if config.teacher.model:
-            _check_local(config.teacher.model, config, codec, max_len)
-        yield None
+        name = config.teacher.model
+        yield None, _check_local(name, config, codec, needed) if name else None
         return
     with closing(Server(config.teacher)) as server:
-        _check_model(server, max_len)
+        context = _check_model(server, needed)
         _check_served_tokens(server, codec)
         k = min(max(config.objective.top_k or 0, config.overlap_k), len(codec.tokenizer))
         _check_top_k(server, k)
         served = Served(server, k, _served_width(server, codec))
         server.retry_for_s = config.teacher.retry_for_s
-        yield served
+        yield served, context
 
 
 def check_hints(config: Config, problems: Sequence[Problem]) -> None:
@@ -74,7 +76,7 @@ def completion_source(config: Config, problems: Sequence[Problem]) -> str | None
     return source
 
 
-def _check_local(name: str, config: Config, codec: Codec, max_len: int) -> None:
+def _check_local(name: str, config: Config, codec: Codec, needed: int) -> int | None:
     shape, tokenizer = open_tokenizer(name, config.model.trust_remote_code, "teacher.model")
     theirs = tokenizer.get_vocab()
     if differing := [(i, t) for t, i in codec.tokenizer.get_vocab().items() if theirs.get(t) != i]:
@@ -83,13 +85,14 @@ def _check_local(name: str, config: Config, codec: Codec, max_len: int) -> None:
             f"teacher.model has another tokenizer than model.name: {len(differing)} tokens differ, "
             f"such as the student's {token!r} with id {number}. {_SAME_FAMILY}"
         )
-    if (context := context_length(shape)) and context < max_len:
+    if (context := context_length(shape)) and context < needed:
         raise UserError(
-            f"The teacher's context of {context} tokens cannot hold {max_len}: {_SHORTER}"
+            f"The teacher's context of {context} tokens cannot hold {needed}: {_SHORTER}"
         )
+    return context
 
 
-def _check_model(server: Server, max_len: int) -> None:
+def _check_model(server: Server, needed: int) -> int | None:
     try:
         models = server.ask(
             "/v1/models", None, lambda a: {m["id"]: m.get("max_model_len") for m in a["data"]}
@@ -105,11 +108,12 @@ def _check_model(server: Server, max_len: int) -> None:
             f"{server.url} serves {', '.join(models) or 'nothing'}, not {server.model}. "
             "Set teacher.model to what it serves, or to null."
         )
-    if (context := models[server.model]) and context <= max_len:  # it must add one token
+    if (context := models[server.model]) and context <= needed:  # it must add one token
         raise UserError(
             f"The server's context of {context} tokens is too short. Start it with "
-            f"--max-model-len {max_len + 1} or more, or {_SHORTER}"
+            f"--max-model-len {needed + 1} or more, or {_SHORTER}"
         )
+    return context and context - 1
 
 
 def _check_served_tokens(server: Server, codec: Codec) -> None:
