@@ -33,6 +33,7 @@ NOTATION = """\
 | Symbol | Meaning |
 |---|---|
 | roll, old, cur, ref | A sampled token's log-prob, at the sampling temperature: from the engine, from the trainer before the step, from the trainer during its update, and from the reference model |
+| tea | The teacher's. Beside it, cur is at `objective.temperature` too. |
 | d | old - roll |
 | w, C | The importance weight e^d, or exp(sum d) with sequence weights, and `objective.importance_max` |
 | r, A | The ratio exp(cur - old), and the advantage |

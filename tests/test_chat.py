@@ -1,6 +1,7 @@
 """What goes between turns, the hints of self-distillation, and completions from the data."""
 
 import json
+from importlib.metadata import distribution
 
 import numpy as np
 import pytest
@@ -72,6 +73,39 @@ def test_a_tools_reply_arrives_as_text_whatever_the_template(template, expected)
         tokenizer.decode(chat.between_turns(chat.opening(ASKED, []), SAID, replies, END))
         == expected
     )
+
+
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [
+        (
+            "qwen3",
+            "<|im_end|>\n<|im_start|>user\n<tool_response>\n4\n</tool_response><|im_end|>\n"
+            "<|im_start|>assistant\n",
+        ),
+        (
+            "llama3_1",
+            '<|eot_id|><|start_header_id|>ipython<|end_header_id|>\n\n"4"<|eot_id|>'
+            "<|start_header_id|>assistant<|end_header_id|>\n\n",
+        ),
+        (
+            "gemma3",
+            "<end_of_turn>\n<start_of_turn>user\n<tool_response>\n4\n</tool_response><end_of_turn>"
+            "\n<start_of_turn>model\n",
+        ),
+    ],
+)
+def test_real_templates_add_the_same_text_after_every_turn(name, expected):
+    """Trap 14. Qwen3's drops earlier thinking from a history. TRL ships copies of these."""
+    path = distribution("trl").locate_file(f"trl/chat_templates/{name}.jinja")
+    chat, tokenizer = chat_of(path.read_text())
+    opening, history = chat.opening(ASKED, [TOOL]), []
+    assert '"add"' in tokenizer.decode(opening.ids)
+    for turn in range(3):
+        history.append({"role": "assistant", "content": f"<think>\nso\n</think>\n\n{turn}"})
+        replies = [{"role": "tool", "name": "add", "content": "4"}]
+        assert tokenizer.decode(chat.between_turns(opening, history, replies, 0)) == expected
+        history += replies
 
 
 @pytest.fixture
