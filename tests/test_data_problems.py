@@ -92,7 +92,16 @@ def test_four_trainers_layouts_in_one_run():
     ) == [
         Problem("41", "openai/gsm8k", "verl", [USER], {"target": ["7"]}, verl),
         Problem("0", "trl", "trl", "3 + 4?", "7", trl),
-        Problem("0", "swift", "swift", [SYSTEM, USER, ASSISTANT, USER], "7", swift),
+        Problem(
+            "0",
+            "swift",
+            "swift",
+            [SYSTEM, USER, ASSISTANT, USER],
+            "7",
+            swift,
+            None,
+            ASSISTANT["content"],
+        ),
         Problem("0", "slime", "sums", [masked], 0, slime),
     ]
 

@@ -450,7 +450,7 @@ def test_load_and_speed():
         training_flops=180,
         scoring_flops=20,
         prompt_limit=20,
-        max_new_tokens=50,
+        response_limit=50,
     )
     row = evaluate(METRICS, batch, Categories([], 5))
     expected = {

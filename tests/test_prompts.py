@@ -14,8 +14,8 @@ from transformers import PreTrainedTokenizerFast
 from glassloop import UserError
 from glassloop.rollout.codec import Codec
 from glassloop.rollout.data.tasks import basics, basics_reward
+from glassloop.rollout.episode import request_seed
 from glassloop.rollout.order import DataOrder
-from glassloop.rollout.sampler import request_seed
 from glassloop.trajectory import Problem
 
 CHAT = [{"role": "user", "content": "Hi"}]

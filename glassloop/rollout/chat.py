@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Sequence
 from functools import cached_property, lru_cache
+from itertools import groupby
 from typing import Any
 
 import numpy as np
@@ -46,11 +47,12 @@ class Chat:
         replies = [reply | {"content": self.defused(reply["content"])} for reply in replies]
         if not opening.templated:
             return self._encode("\n\n".join(["", *(m["content"] for m in replies), ""])).tolist()
-        if not self._shows_tool_replies:
-            replies = _as_user(replies)
         # Templates may rewrite earlier turns, so only the text after this one is taken.
-        marked = [*opening.messages, *history[:-1], {"role": "assistant", "content": _MARK}]
-        _, found, text = self._render(marked + replies, opening.tools).partition(_MARK)
+        marked = [*history[:-1], {"role": "assistant", "content": _MARK}, *replies]
+        if not self._shows_tool_replies:
+            runs = groupby(marked, key=lambda message: message["role"] == "assistant")
+            marked = [message for _, run in runs for message in _as_user(list(run))]
+        _, found, text = self._render(opening.messages + marked, opening.tools).partition(_MARK)
         if not found:
             raise TemplateFailure("it leaves out the model's earlier turns")
         ids = self._encode(text).tolist()
