@@ -62,6 +62,7 @@ class Exchange:
     seconds: float = 0.0  # spent in the environment
     errors: int = 0
     timeouts: int = 0
+    out_of_turns: bool = False
 
 
 @dataclass(frozen=True)

@@ -6,10 +6,13 @@ from statistics import fmean
 import numpy as np
 import pytest
 from runs import read_samples, read_steps, torchrun, untimed, write_task
-from tiny import configure, open_model, plain_scores
+from tiny import configure, make_tokenizer, open_model, plain_scores
 
 import glassloop
 from glassloop.configs.loader import RECIPES
+from glassloop.configs.schema import SandboxConfig
+from glassloop.rollout.codec import Codec
+from glassloop.rollout.sandbox import Sandbox
 from glassloop.scripts.cli import main
 
 pytestmark = pytest.mark.slow
@@ -101,12 +104,18 @@ def test_gaps_split_by_turn_and_can_be_recomputed_from_the_trajectories(task, mo
 @pytest.mark.parametrize("source", ["data", "teacher"])
 def test_off_policy_steps_have_no_reward_and_no_mismatch(task, models, tmp_path, source):
     settings = [f"teacher.model={models('teacher')}", DISTIL, "objective.on_policy_fraction=0.5"]
-    settings += ["train.zero_stage=3", "data.eval=null"]
+    settings += [
+        "train.zero_stage=3",
+        "data.eval=null",
+        "objective.kl_coef=0.1",
+        "rollout.sleep=true",
+    ]
     settings += ["data.completion_key=answer"] * (source == "data")
     run = train(task, tmp_path / "run", *settings)
     on, off = read_steps(run)[1], read_steps(run)[2]
     for key in (MISMATCH, "rollout_corr/kl", "reward/raw_reward", "reward/unjudged", "num_turns"):
         assert key in on and key not in off
+    assert "optimization/kl_loss" in on and "optimization/kl_loss" not in off
     assert (on["gkd/on_policy"], off["gkd/on_policy"]) == (1, 0)
     assert off["optimization/loss"] == pytest.approx(off["gkd/loss"]) and off["gkd/loss"] > 0
     samples = read_samples(run, 2)
@@ -162,6 +171,18 @@ def test_an_environment_of_ones_own_with_self_distillation(own_env, models, tmp_
     assert {name: row[f"self_distillation/{name}"] for name in expected} == pytest.approx(expected)
 
 
+def test_an_environment_that_rewards_success_alone_scores_the_rest_0(own_env, tmp_path):
+    only_success = ENV.replace(
+        """{"reward": float("e" in text), """, """{"reward": "e" in text or None, """
+    )
+    (tmp_path / "env.py").write_text(only_success)
+    run = train(own_env, tmp_path / "run", "rollout.engine=transformers", "train.steps=1")
+    samples = read_samples(run, 1)[4:]
+    said = [any("e" in m["content"] for m in s["messages"][1::2]) for s in samples]
+    assert [s["score"] for s in samples] == said and 0 < sum(said) < 16
+    assert read_steps(run)[1]["reward/accuracy"] == pytest.approx(fmean(said))
+
+
 def test_a_step_whose_every_episode_fails_is_skipped(own_env, tmp_path, capfd):
     settings = "rollout.prompts_per_step=1", "objective.kl_coef=0.1", "train.zero_stage=3"
     steps = read_steps(train(own_env, tmp_path / "run", *settings))
@@ -192,6 +213,50 @@ def test_two_ranks_give_the_many_turn_run_of_one(task, models, tmp_path):
     for step, row in read_steps(tmp_path / "two").items():
         keys = [key for key in one[step] if "gkd/" in key or "turns" in key]
         assert {k: row[k] for k in keys} == pytest.approx({k: one[step][k] for k in keys}, abs=5e-3)
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        (["teacher.self_distill=true", "reward.name=null"], "nothing to show its teacher"),
+        (["teacher.self_distill=true"], "Off-policy steps have no rewards"),
+        (["objective.off_policy_source=data"], "Row 0 of rows has no completion"),
+        (
+            ["data.completion_key=answer", "rollout.env=calculator"],
+            "without the prompt and the tools",
+        ),
+        (["model.name={roomy}", "rollout.max_new_tokens=600"], "teacher's context of 512"),
+    ],
+)
+def test_what_could_teach_nothing_is_refused(task, models, tmp_path, settings, message):
+    teacher = [] if "self_distill" in settings[0] else [f"teacher.model={models('teacher')}"]
+    settings = [setting.format(roomy=models("roomy")) for setting in settings]
+    with pytest.raises(glassloop.UserError, match=message):
+        train(
+            task, tmp_path / "run", DISTIL, "objective.on_policy_fraction=0.5", *teacher, *settings
+        )
+    assert not (tmp_path / "run").exists()
+
+
+def test_a_failing_programs_feedback_reaches_the_teacher(task, models, tmp_path, monkeypatch):
+    """A random model writes no code, so its turns are read as a tool call and as a program."""
+    try:
+        Sandbox(SandboxConfig())
+    except glassloop.UserError as error:
+        pytest.skip(str(error))
+    call = '<tool_call>{"name": "python", "arguments": {"code": "6 * 7"}}</tool_call>'
+    texts = iter([call, "```python\ndef f(): return 41\n```"])
+    monkeypatch.setattr(Codec, "response_text", lambda *_: next(texts, ""))
+    (tmp_path / "code.json").write_text('{"prompt": "Write f.", "tests": ["assert f() == 42"]}')
+    settings = f"data={{train: {tmp_path}/code.json, eval: null}}", f"model.name={models('roomy')}"
+    settings += "rollout={env: python, prompts_per_step: 1, samples_per_prompt: 1}", "train.steps=1"
+    run = train(
+        task, tmp_path / "run", *settings, "reward.name=code", "teacher.self_distill=true", DISTIL
+    )
+    (s,) = read_samples(run, 1)
+    assert s["messages"][2] == {"role": "tool", "content": "42"} and s["score"] == 0
+    assert "assert f() == 42" in make_tokenizer().decode(s["teacher_prompt_ids"])
+    assert read_steps(run)[1]["optimization/grad_norm"] > 0
 
 
 @pytest.mark.parametrize("recipe", [name for name in RECIPES if "served" not in name])

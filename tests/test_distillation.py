@@ -130,6 +130,34 @@ def test_ranks_with_unequal_work_stay_in_step(cluster, models, stage, offload):
         assert head.numel() == 0 and head.ds_tensor.numel() == head.ds_numel / cluster.size
 
 
+@pytest.mark.parametrize("weight", [0, 1])
+@pytest.mark.parametrize("self_distill", [False, True])
+def test_fillers_leave_zero_3_the_same_trace_on_every_rank(cluster, models, weight, self_distill):
+    """Trap 3. DeepSpeed compares the ranks' traces only at a later step."""
+    teacher = SELF if self_distill else f"teacher.model={models('teacher')}"
+    settings = "train={zero_stage: 3, micro_batch_tokens: 1}", f"objective.distill_weight={weight}"
+    policy, plain = start(cluster, models(), teacher, SMOOTH, *settings)
+    for step, advantages in enumerate([[1.0], [1.0, -1.0, 0.5], [1.0, -1.0], [1.0]], 1):
+        groups = make_groups([advantages], seed=step)
+        if self_distill:
+            groups[0].trajectories[0].hint = Hint(np.arange(9, dtype=np.int32), True, False)
+        found = update(policy, groups, step)["grad_norm"]
+        assert found == pytest.approx(plain.step(groups)[1], rel=1e-3)
+
+
+@stages
+def test_long_hints_do_not_take_the_teacher_over_the_token_budget(cluster, models, stage):
+    settings = f"train={{zero_stage: {stage}, micro_batch_tokens: 200}}"
+    policy, plain = start(cluster, models(), SELF, DISTIL, settings)
+    groups, fed = make_groups(ADVANTAGES), []
+    for number, (_, t) in enumerate(samples(groups)):
+        t.hint = Hint(np.arange(number, 15 * number + 9, dtype=np.int32), False, True)
+    embedding = policy.teacher._scorer.model.get_input_embeddings()
+    embedding.register_forward_pre_hook(lambda _, ids: fed.append(ids[0].numel()))
+    assert_plain_gradient(policy, plain, groups)
+    assert 100 < max(fed) <= 200
+
+
 @pytest.mark.parametrize("off_policy", [False, True])
 def test_replies_carry_no_loss_and_foreign_tokens_no_weight(cluster, models, off_policy):
     groups = make_groups(ADVANTAGES, longest=20)

@@ -86,7 +86,9 @@ def test_each_turn_extends_the_last_and_only_sampled_tokens_carry_loss(play, mod
     codec, episodes = play(Echo, "rollout.max_new_tokens=40", count=12)
     model, closed_by_itself = open_model(models("padded")), set()
     for t in episodes:
-        assert (t.num_turns, t.finish_reason, t.grade.score) == (3, "max_turns", 3)
+        reason = "max_turns" if t.response_ids[-1] in (END, EOS) else "length"
+        assert (t.num_turns, t.finish_reason, t.grade.score) == (3, reason, 3)
+        assert t.exchange.out_of_turns
         assert t.grade.extras == {"n": 7} and t.grade.correct
         assert codec.decode(t.exchange.opening.ids.tolist()) == "[user]start ask<end>\n[assistant]"
         parts = spans(t)
@@ -184,7 +186,7 @@ def test_a_failing_environment_ends_its_own_episode_and_is_counted(play):
         "hangs": ("timeout", 1, 0, 1, "timed out after 2 s"),
         "sleeps": ("timeout", 1, 0, 1, "timed out after 2 s"),
         "nan": ("length", 1, 0, 0, "not a finite number"),
-        "huge": ("length", 0, 0, 0, None),
+        "huge": ("error", 0, 1, 0, "data.max_prompt_tokens"),
         "fine": ("length", 1, 2, 0, None),
     }
     _, episodes = play(Troubled, "rollout.max_new_tokens=1", rows=tuple(expected), timeout_s=2)
@@ -194,6 +196,51 @@ def test_a_failing_environment_ends_its_own_episode_and_is_counted(play):
         assert [t.finish_reason, t.num_turns, t.exchange.errors, t.exchange.timeouts] == facts
         assert message in t.grade.error if message else t.grade.error is None
     assert [t.grade.score for t in episodes] == [None] * 8 + [1]
+
+
+def test_tools_and_contents_may_come_in_other_forms(play):
+    def add(a: int):
+        """Adds.
+
+        Args:
+            a: A number.
+        """
+
+    class Other(Echo):
+        reply = {"sum": 3}  # noqa: RUF012
+
+        def reset(self):
+            return {"role": "user", "content": [{"type": "text", "text": "hello"}]}
+
+        async def tools(self):
+            return [add] if self.name == "good" else [{"type": int}]
+
+    _, (good, bad) = play(Other, "rollout.max_new_tokens=1", rows=("good", "bad"))
+    text = good.exchange.opening.messages[0]["content"]
+    assert '"name": "add"' in text and text.endswith("\n\nhello")
+    assert "not JSON serializable" in bad.grade.error
+    _, (t,) = play(type("NoTools", (Other,), {"tools": None}), "rollout.max_new_tokens=1")
+    assert t.exchange.messages[1]["content"] == '{"sum": 3}'
+
+
+def test_an_interrupted_rollout_closes_its_environments(play, engine, monkeypatch):
+    made, closed = [], []
+
+    class Held(Echo):
+        def __init__(self, problem):
+            super().__init__(problem)
+            made.append(self)
+
+        def close(self):
+            closed.append(self)
+
+    def interrupt(request):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(engine, "submit", interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        play(Held, count=5)
+    assert len(made) == len(closed) == 5
 
 
 def test_retry_gives_feedback_and_halves_the_score_with_each_try(play, tmp_path):

@@ -195,6 +195,13 @@ def test_a_server_that_drops_out_and_comes_back_costs_no_step(task, gate, tmp_pa
     assert not [p for p in rough.rglob("*") if p.is_file() and KEY.encode() in p.read_bytes()]
 
 
+def test_a_proxy_does_not_get_the_key_of_a_server_on_loopback(task, server, monkeypatch):
+    for name in ("no_proxy", "NO_PROXY"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setenv("http_proxy", f"http://127.0.0.1:{free_port()}")  # nothing listens there
+    assert main(["train", "grpo", *task, f"teacher.url={server}", "--dry-run"]) == 0
+
+
 # Validation takes 2 requests and a step 5.
 @pytest.mark.parametrize(("served", "saved"), [(0, 0), (3, 0), (9, 1), (12, 2)])
 def test_a_server_that_stays_away_ends_the_run_with_a_checkpoint(

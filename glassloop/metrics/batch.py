@@ -158,7 +158,7 @@ def batch_of(
         per_sample["tool_errors"] = [exchange.errors for exchange in exchanges]
         per_sample["tool_timeouts"] = [exchange.timeouts for exchange in exchanges]
         per_sample["cut_short"] = [t.cut_short for t in samples]
-        per_sample["out_of_turns"] = [t.finish_reason == "max_turns" for t in samples]
+        per_sample["out_of_turns"] = [exchange.out_of_turns for exchange in exchanges]
     if self_distill:
         per_sample["hinted"] = [t.hint is not None for t in samples]
         per_sample["shown_solution"] = [bool(t.hint and t.hint.has_solution) for t in samples]

@@ -122,12 +122,6 @@ class Reporter:
             scores = column([t.grade.score for group in groups for t in group.trajectories])
             batch.step.update(discarded_groups=len(groups) - len(trained), sampled_scores=scores)
         row = self._log(step, evaluate(METRICS, batch, self._categories, settings.aliases))
-        if not (graded or config.objective.distill_weight) and config.objective.policy_weight:
-            self._warn_once(
-                "no reward",
-                "No episode of this step got a reward. Return one from the environment, "
-                "or set reward.name.",
-            )
 
         # The pace of the last steps, with any validation and saving between them.
         self._step_ends = [*self._step_ends[-50:], ended]

@@ -3,7 +3,7 @@
 import hashlib
 import reprlib
 import time
-from collections.abc import Generator, Mapping
+from collections.abc import Generator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -15,8 +15,9 @@ from glassloop.rollout.codec import Codec
 from glassloop.rollout.engine import Completion, Request, Sampling
 from glassloop.rollout.envs.calls import Call, Outcome
 from glassloop.rollout.envs.loading import Environments
-from glassloop.rollout.rewards.verdicts import as_text, read_verdict, with_threshold
-from glassloop.trajectory import Exchange, Grade, Group, Message, Trajectory
+from glassloop.rollout.envs.returns import EnvFailure, read_messages, read_schemas, tools_of
+from glassloop.rollout.rewards.verdicts import read_verdict, with_threshold
+from glassloop.trajectory import Exchange, Grade, Group, Trajectory
 
 Waits = Generator[Request | Call, Any, Any]
 
@@ -37,14 +38,6 @@ class Rules:
     sampling: Sampling
     max_len: int  # of the engine's context
     policy_version: int
-
-
-class _Failure(Exception):
-    """The environment cannot go on. Its text completes "the environment ..."."""
-
-    def __init__(self, text: str, timed_out: bool = False) -> None:
-        super().__init__(text)
-        self.timed_out = timed_out
 
 
 class Episode:
@@ -71,8 +64,8 @@ class Episode:
             yield from self._open(exchange)
             yield from self._converse(exchange)
         except TemplateFailure as error:
-            self._fail(exchange, _Failure(f"gave messages that the template refuses: {error}"))
-        except _Failure as failure:
+            self._fail(exchange, EnvFailure(f"gave messages that the template refuses: {error}"))
+        except EnvFailure as failure:
             self._fail(exchange, failure)
         if self._finish_reason != "timeout":
             closed: Outcome = yield self.close
@@ -102,10 +95,11 @@ class Episode:
 
     def _open(self, exchange: Exchange) -> Waits:
         given = yield from self._call(exchange, lambda: self._env.reset())
-        tools = yield from self._call(exchange, lambda: _tools_of(self._env))
-        own, messages = exchange.opening, _messages(given)
+        offered = yield from self._call(exchange, lambda: tools_of(self._env))
+        tools = (yield from self._call(exchange, lambda: read_schemas(offered))) if offered else []
+        own, messages = exchange.opening, read_messages(given)
         if not messages and not self.group.problem.prompt:
-            raise _Failure("gave no first message, and the row has no prompt")
+            raise EnvFailure("gave no first message, and the row has no prompt")
         if messages or tools:
             plain = not own.templated and not isinstance(given, list)
             exchange.opening = self._rules.codec.chat.opening(
@@ -116,14 +110,20 @@ class Episode:
         rules, opening = self._rules, exchange.opening
         rollout, per_turn = rules.config.rollout, rules.sampling.max_new_tokens
         limit = min(rollout.response_limit(per_turn), rules.max_len - len(opening.ids))
-        while len(self._ids) < limit:
+        if limit < min(rollout.response_limit(per_turn), max(per_turn, 1)):
+            raise EnvFailure(
+                f"opens with {len(opening.ids)} tokens, which leaves no room for a turn in "
+                f"{rules.max_len}: shorten that, or raise data.max_prompt_tokens"
+            )
+        while per_turn:  # a dry run asks for no tokens
             text = yield from self._speak(opening.ids, min(per_turn, limit - len(self._ids)))
             exchange.messages.append({"role": "assistant", "content": text})
             replies, done = yield from self._step(exchange, text)
             if done:
                 return
             if self._turn_count == rollout.max_turns:
-                self._finish_reason = "max_turns"
+                exchange.out_of_turns = True
+                self._finish_reason = "length" if self._finish_reason == "length" else "max_turns"
                 return
             ids = rules.codec.chat.between_turns(opening, exchange.messages, replies, self._ids[-1])
             if len(self._ids) + len(ids) >= limit:  # no room would be left to answer it
@@ -156,19 +156,19 @@ class Episode:
             exchange.errors += int(info.pop("tool_errors", 0))
             exchange.timeouts += int(info.pop("tool_timeouts", 0))
         except (TypeError, ValueError, OverflowError):
-            raise _Failure(
+            raise EnvFailure(
                 f"returned {reprlib.repr(returned)} from step, not (messages, done, info)"
             ) from None
         if (reward := info.get("reward")) is not None:
             grade = reward if isinstance(reward, Grade) else read_verdict(info)
             self.verdict = with_threshold(grade, self._rules.config.reward.correct_threshold)
-        return _messages(replies), done
+        return read_messages(replies), done
 
     def _call(self, exchange: Exchange, call: Call) -> Waits:
         outcome: Outcome = yield call
         exchange.seconds += outcome.seconds
         if outcome.error:
-            raise _Failure(outcome.error, outcome.timed_out)
+            raise EnvFailure(outcome.error, outcome.timed_out)
         return outcome.value
 
     def _extend(self, ids: list[int], logprobs: list[float], written: bool) -> None:
@@ -177,29 +177,8 @@ class Episode:
         self._written += [written] * len(ids)
         self._turns += [self._turn_count - 1] * len(ids)
 
-    def _fail(self, exchange: Exchange, failure: _Failure) -> None:
+    def _fail(self, exchange: Exchange, failure: EnvFailure) -> None:
         exchange.errors += not failure.timed_out
         exchange.timeouts += failure.timed_out
         self._finish_reason = "timeout" if failure.timed_out else "error"
         self.verdict = Grade(error=f"the environment {failure}", timed_out=failure.timed_out)
-
-
-def _tools_of(env: Any) -> list[Any]:
-    """Schemas. A Python function is described from its signature and docstring."""
-    from transformers.utils import get_json_schema
-
-    tools = getattr(env, "tools", None) or []
-    tools = tools() if callable(tools) else tools
-    return [get_json_schema(tool) if callable(tool) else tool for tool in tools]
-
-
-def _messages(given: Any) -> list[Message]:
-    """An environment may give messages, one message, a user's text, or nothing."""
-    if isinstance(given, str):
-        given = {"role": "user", "content": given} if given else None
-    listed = given if isinstance(given, list | tuple) else [] if given is None else [given]
-    if not all(isinstance(m, Mapping) and isinstance(m.get("role"), str) for m in listed):
-        raise _Failure(f"gave {reprlib.repr(given)}, not a list of {{role, content}} messages")
-    return [
-        {**m, "content": "" if m.get("content") is None else as_text(m["content"])} for m in listed
-    ]

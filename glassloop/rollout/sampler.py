@@ -25,18 +25,10 @@ class Sampler:
     def sample(self, prompts: Mapping[str, Prompt], count: int) -> list[Group]:
         """A group of `count` episodes for each prompt, under the group id that is its key."""
         groups = [Group(key, prompt.problem, prompt.ids, []) for key, prompt in prompts.items()]
-        for group in groups:
-            for repetition in range(count):
-                episode = Episode(self._rules, group, repetition)
-                self._playing[episode.name] = episode, episode.play()
-                self._advance(episode.name, None)
-
-        while self._playing:
-            for name, outcome in self._calls.poll(wait=not self._generating):
-                self._advance(name, outcome)
-            for completion in self._engine.poll() if self._generating else ():
-                self._advance(self._generating.pop(completion.id), completion)
-
+        try:
+            self._play([Episode(self._rules, group, i) for group in groups for i in range(count)])
+        finally:  # when interrupted, environments may hold containers or connections
+            self._calls.end_all({name: pair[0].close for name, pair in self._playing.items()})
         for group in groups:
             group.trajectories.sort(key=lambda trajectory: trajectory.repetition_id)
         return groups
@@ -44,6 +36,16 @@ class Sampler:
     def collect_grades(self) -> None:
         for trajectory, grade in self._grading:
             trajectory.grade = grade.result()
+
+    def _play(self, episodes: list[Episode]) -> None:
+        for episode in episodes:
+            self._playing[episode.name] = episode, episode.play()
+            self._advance(episode.name, None)
+        while self._playing:
+            for name, outcome in self._calls.poll(wait=not self._generating):
+                self._advance(name, outcome)
+            for completion in self._engine.poll() if self._generating else ():
+                self._advance(self._generating.pop(completion.id), completion)
 
     def _advance(self, name: str, result: Any) -> None:
         episode, play = self._playing[name]

@@ -2,10 +2,12 @@
 
 import logging
 import os
+import re
 import threading
 import time
 from collections.abc import Callable, Sequence
-from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from multiprocessing.pool import ThreadPool
+from queue import Empty, SimpleQueue
 from typing import Any, NamedTuple, TypeVar
 
 import httpx
@@ -49,16 +51,20 @@ class Server:
             headers={"Authorization": f"Bearer {self._key}"} if self._key else {},
             timeout=config.timeout_s,
             limits=httpx.Limits(max_connections=None),
+            # A proxy from the environment would get the key, and has another loopback.
+            trust_env=not re.match(
+                r"https?://(localhost|127[.\d]+|\[::1]|0\.0\.0\.0)([:/]|$)", self.url
+            ),
         )
-        self._pool = ThreadPoolExecutor(config.concurrency, "teacher")
+        self._pool = ThreadPool(config.concurrency)  # an executor's threads would delay Ctrl-C
         self._given_up = threading.Event()  # one request's giving up ends all the others' waiting
-        self._warned = -np.inf
-        self._sampling: list[Future[Completion]] = []
+        self._warned, self._problem = -np.inf, ""
+        self._written: SimpleQueue[Completion | BaseException] = SimpleQueue()
 
     def ask(self, path: str, body: dict[str, Any] | None, read: Callable[[Any], T]) -> T:
         """`read` takes the answer's JSON. A refusal is final; other failures are tried again."""
         deadline, pause = None, 0.25
-        while True:
+        while not self._given_up.is_set():
             try:
                 answer = self._client.request("POST" if body else "GET", self.url + path, json=body)
                 if answer.is_success:
@@ -70,22 +76,24 @@ class Server:
                 problem = self._without_key(f"{type(error).__name__}: {error}")
             except (ValueError, LookupError, TypeError, AttributeError):
                 problem = "its answer is not a vLLM server's"
-            deadline = deadline or time.monotonic() + self.retry_for_s
-            left = deadline - time.monotonic()
-            if left > 0 and time.monotonic() - self._warned > self.retry_for_s:
+            if self._given_up.is_set():
+                break
+            self._problem, deadline = problem, deadline or time.monotonic() + self.retry_for_s
+            if (left := deadline - time.monotonic()) <= 0:
+                self._given_up.set()
+            elif time.monotonic() - self._warned > self.retry_for_s:
                 self._warned = time.monotonic()
                 log.warning(f"The teacher fails ({problem}). Trying again for {left:.0f} s.")
-            if left <= 0 or self._given_up.wait(min(pause, left)):
-                self._given_up.set()
-                raise ServerError(f"The teacher at {self.url} does not answer ({problem}).")
+            self._given_up.wait(min(pause, left))
             pause = min(2 * pause, 5)
+        raise ServerError(f"The teacher at {self.url} does not answer ({self._problem}).")
 
     def score(self, samples: Sequence[tuple[list[int], int]], k: int) -> list[TopK]:
         """For each list of ids, the opinion on so many of its last tokens."""
         size = self._config.batch_size
         batches = [samples[start : start + size] for start in range(0, len(samples), size)]
         return [
-            top for tops in self._pool.map(lambda b: self._score(b, k), batches) for top in tops
+            top for tops in self._pool.map(lambda b: self._score(b, k), batches, 1) for top in tops
         ]
 
     def _score(self, samples: Sequence[tuple[list[int], int]], k: int) -> list[TopK]:
@@ -123,16 +131,21 @@ class Server:
             ids = list(choice["token_ids"])
             return Completion(request.id, ids, [0.0] * len(ids), choice["finish_reason"])
 
-        self._sampling.append(self._pool.submit(self.ask, "/v1/completions", body, read))
+        deliver = self._written.put
+        self._pool.apply_async(self.ask, ("/v1/completions", body, read), {}, deliver, deliver)
 
     def poll(self) -> list[Completion]:
-        done, waiting = wait(self._sampling, 0.1, FIRST_COMPLETED)
-        self._sampling = list(waiting)
-        return [future.result() for future in done]
+        try:
+            result = self._written.get(timeout=0.1)
+        except Empty:
+            return []
+        if isinstance(result, BaseException):
+            raise result
+        return [result]
 
     def close(self) -> None:
         self._given_up.set()
-        self._pool.shutdown(wait=False, cancel_futures=True)
+        self._pool.terminate()
         self._client.close()
 
     def _without_key(self, text: str) -> str:

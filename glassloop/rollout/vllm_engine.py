@@ -124,7 +124,8 @@ class VllmEngine:
         self.llm.llm_engine.abort_request(ids)
 
     def sleep(self) -> None:
-        self.llm.sleep(level=2)
+        if not self._asleep:
+            self.llm.sleep(level=2)
         self._asleep = True
 
     def sync(self, model: Any, weights: Iterable[tuple[str, Any]]) -> None:

@@ -62,14 +62,14 @@ def _dry_run(config: Config) -> None:
 
 
 def _opening(config: Config, inputs: Inputs, prompt: "Prompt") -> list[int]:
-    """An episode with no room to speak: its environment is made, reset and closed."""
+    """An episode that is asked for no tokens: its environment is made, reset and closed."""
     if inputs.envs is None:
         return prompt.ids.tolist()
     from glassloop.rollout.engine import Sampling
     from glassloop.rollout.episode import Rules
     from glassloop.rollout.sampler import Sampler
 
-    rules = Rules(config, inputs.codec, inputs.envs, Sampling(1), max_len=0, policy_version=0)
+    rules = Rules(config, inputs.codec, inputs.envs, Sampling(0), inputs.max_len, policy_version=0)
     (group,) = Sampler(cast(Any, None), rules, None).sample({"dry": prompt}, 1)
     if error := group.trajectories[0].grade.error:
         raise UserError(f"On the first row, {error}. Correct rollout.env or the row.")

@@ -4,15 +4,17 @@ from collections.abc import Mapping
 from math import ceil
 
 from glassloop.advantages import has_signal
+from glassloop.configs.schema import Config
 from glassloop.rollout.codec import Prompt
 from glassloop.rollout.engine import Generator, Sampling
+from glassloop.rollout.envs.loading import is_users_own
 from glassloop.rollout.episode import Rules
 from glassloop.rollout.off_policy import as_off_policy, from_data, is_on_policy
 from glassloop.rollout.sampler import Sampler
 from glassloop.trainer.clock import Clock
 from glassloop.trainer.run import Run
 from glassloop.trainer.teachers.base import Teacher
-from glassloop.trajectory import Group
+from glassloop.trajectory import Grade, Group
 
 
 def training_groups(run: Run, teacher: Teacher | None, step: int, clock: Clock) -> list[Group]:
@@ -76,6 +78,8 @@ def _off_policy_groups(
     if run.inputs.completions == "data":
         limit = rollout.max_new_tokens
         return [from_data(key, prompt, codec, limit) for key, prompt in prompts.items()]
+    if rollout.sleep:
+        run.engine.sleep()
     with teacher.writing() as writer:
         groups = _collect(run, prompts, rollout.samples_per_prompt, sampling, -1, clock, writer)
     return [as_off_policy(group, codec) for group in groups]
@@ -102,4 +106,18 @@ def _collect(
         sampler.collect_grades()
     shares = cluster.gather({group.group_id: group.trajectories for group in groups})
     sampled = {group_id: found for share in shares for group_id, found in share.items()}
-    return [Group(key, prompt.problem, prompt.ids, sampled[key]) for key, prompt in prompts.items()]
+    groups = [
+        Group(key, prompt.problem, prompt.ids, sampled[key]) for key, prompt in prompts.items()
+    ]
+    if is_users_own(run.config.rollout.env) and inputs.grader is None:
+        _score_unrewarded(groups, run.config)
+    return groups
+
+
+def _score_unrewarded(groups: list[Group], config: Config) -> None:
+    """An environment may reward success alone. Left unscored, failures would not count at all."""
+    samples = [trajectory for group in groups for trajectory in group.trajectories]
+    if not config.objective.distill_weight or any(t.grade.score is not None for t in samples):
+        for trajectory in samples:
+            if trajectory.grade == Grade():
+                trajectory.grade = Grade(0.0, correct=False)

@@ -74,6 +74,17 @@ def plan(samples: Sequence[Sample], budget: int, ranks: int, share: bool) -> lis
     return [batches + [[[FILLER]]] * (count - len(batches)) for batches in plans]
 
 
+def in_order(samples: Sequence[Sample], budget: int, share: bool) -> list[MicroBatch]:
+    """Micro-batches for one rank that keep the samples' order."""
+    batches: list[MicroBatch] = [[]]
+    for row in _shared_rows(samples, budget, 1) if share else [[sample] for sample in samples]:
+        lengths = [row_tokens(member) for member in (*batches[-1], row)]
+        if batches[-1] and (sum(lengths) if share else max(lengths) * len(lengths)) > budget:
+            batches.append([])
+        batches[-1].append(row)
+    return batches
+
+
 def _shared_rows(samples: Sequence[Sample], budget: int, ranks: int) -> list[Row]:
     """One row per group, cut where it would exceed the budget or one rank's share of the work."""
     fair_share = sum(len(sample.response_ids) for sample in samples) / ranks

@@ -34,7 +34,7 @@ class Passes:
     cluster: Cluster
     budget: int
     share_prompts: bool
-    entropy_in_loss: bool
+    in_loss: tuple[str, ...] = ()  # the columns that the loss reads, beside the log-probs
 
     def run(
         self,
@@ -60,13 +60,16 @@ class Passes:
             with torch.set_grad_enabled(learner is not None):
                 packed = pack(batch, self.share_prompts, self.cluster.device)
                 logprobs, entropy, *compared = model(packed, comparison)
-                entropy = entropy if self.entropy_in_loss else entropy.detach()
                 columns = [logprobs, entropy, *(compared[0] if compared else ())]
-                named = dict(zip(names, columns, strict=True))
+                named = {
+                    name: column if name in ("logprobs", *self.in_loss) else column.detach()
+                    for name, column in zip(names, columns, strict=True)
+                }
                 terms = objective(real, named) if objective and real else {}
                 if learner:
                     # ZeRO 3 needs a filler's backward pass to visit just what a real one does.
-                    learner.backward(terms["loss"] if real else 0 * (logprobs + entropy).sum())
+                    read = (column.sum() for column in named.values() if column.requires_grad)
+                    learner.backward(terms["loss"] if real else 0 * torch.stack([*read]).sum())
             del comparison
             if real:
                 members += real

@@ -36,25 +36,28 @@ class Policy:
         if config.train.gradient_checkpointing:
             scorer.checkpoint_layers()
 
-        self.flops = forward_flops(self.model)
-        self.zero = ZeroModel(scorer, config.train, self.model.dtype)
-        self.passes = Passes(
-            cluster,
-            config.train.micro_batch_tokens,
-            self.route.shares_prompts,
-            entropy_in_loss=bool(config.objective.entropy_coef),
-        )
-        self.reference = None
-        if config.objective.kl_coef:
-            reference = self._load()
-            reference.take(self.route)
-            self.reference = FrozenModel(reference, config.train)
+        # Before the optimizer takes its room: a teacher is whole until it is sharded or offloaded.
         self.teacher: Teacher | None = None
         if served:
             self.teacher = ServedTeacher(served.server, served.k, served.width, cluster)
         elif config.teacher.kind:
             kind = AverageTeacher if config.teacher.self_distill else LocalTeacher
             self.teacher = kind(config, cluster, tokenizer)
+
+        self.flops = forward_flops(self.model)
+        self.zero = ZeroModel(scorer, config.train, self.model.dtype)
+        weights = {
+            "entropy": config.objective.entropy_coef,
+            "divergence": config.objective.distill_weight,
+        }
+        in_loss = tuple(name for name, weight in weights.items() if weight)
+        budget = config.train.micro_batch_tokens
+        self.passes = Passes(cluster, budget, self.route.shares_prompts, in_loss)
+        self.reference = None
+        if config.objective.kl_coef:
+            reference = self._load()
+            reference.take(self.route)
+            self.reference = FrozenModel(reference, config.train)
 
     def weights(self) -> Iterator[tuple[str, Tensor]]:
         return self.zero.weights(self.model)

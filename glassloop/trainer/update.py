@@ -63,7 +63,8 @@ class _Step:
         policy, updates = self.policy, len(self.minibatches)
         losses = Counter({"distill_loss": 0} if self.config.objective.distill_weight else {})
         with self.teacher_at_hand():
-            if policy.reference is not None:
+            # The estimators of the KL hold only for tokens that the student sampled.
+            if policy.reference is not None and self.trajectories[0].rollout_logprobs is not None:
                 with self.clock("ref"):
                     scores = policy.passes.run(policy.reference, self.samples)
                 for index, found in scores.tokens.items():

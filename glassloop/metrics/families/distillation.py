@@ -4,15 +4,17 @@ from collections.abc import Callable
 
 import numpy as np
 
-from glassloop.metrics.batch import Batch
+from glassloop.metrics.batch import Batch, Unmeasured
 from glassloop.metrics.metric import Metric
 from glassloop.metrics.reducers import smp, tok, value
 from glassloop.metrics.splits import Split
 
 
 def _succeeded(b: Batch) -> np.ndarray:
-    """A sample that was not judged is no success. Absent outside self-distillation."""
-    return np.where(np.isnan(b.sample.hinted), np.nan, b.sample.correct == 1)
+    """A sample that was not judged is no success."""
+    if "hinted" not in b.sample or "unjudged" not in b.sample:  # no self-distillation, or no reward
+        raise Unmeasured
+    return 1.0 * (b.sample.correct == 1)
 
 
 def _hints(name: str, values: Callable[[Batch], np.ndarray], meaning: str, **more: str) -> Metric:

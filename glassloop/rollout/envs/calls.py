@@ -71,12 +71,22 @@ class Calls:
             thread.calls.put(last)
             thread.calls.put(None)
 
+    def end_all(self, last: dict[str, Call], wait_s: float = 5) -> None:
+        threads, deadline = list(self._threads.values()), time.monotonic() + wait_s
+        for episode, thread in list(self._threads.items()):
+            thread.cancel()
+            self.end(episode, last[episode])
+        for thread in threads:
+            thread.join(max(0, deadline - time.monotonic()))
+
 
 class _EpisodeThread:
     def __init__(self, report: Callable[[Outcome], None]) -> None:
         self.calls: SimpleQueue[Call | None] = SimpleQueue()
         self._awaited: Future[Any] = Future()
-        threading.Thread(target=self._serve, args=[report], daemon=True).start()
+        thread = threading.Thread(target=self._serve, args=[report], daemon=True)
+        thread.start()
+        self.join = thread.join
 
     def cancel(self) -> None:
         self._awaited.cancel()

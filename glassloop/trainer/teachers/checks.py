@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from glassloop.configs.schema import Config
 from glassloop.errors import UserError
 from glassloop.rollout.codec import Codec, context_length, open_tokenizer
+from glassloop.rollout.envs.loading import is_users_own
 from glassloop.rollout.hints import CONTEXT, TEACHER_PROMPT, privileged
 from glassloop.rollout.server import KEY_VARIABLE, Server, ServerError
 from glassloop.trajectory import Problem
@@ -47,10 +48,15 @@ def checked_teacher(
 def check_hints(config: Config, problems: Sequence[Problem]) -> None:
     if any(privileged(p, column) for p in problems for column in (CONTEXT, TEACHER_PROMPT)):
         return
-    if not (config.has_reward or config.rollout.env):
+    if not (config.has_reward or is_users_own(config.rollout.env)):
         raise UserError(
             "teacher.self_distill has nothing to show its teacher. Set reward.name, which finds "
             f"successful siblings and gives feedback, or add a {CONTEXT} column."
+        )
+    if config.objective.on_policy_fraction < 1:
+        raise UserError(
+            "Off-policy steps have no rewards, so teacher.self_distill would have nothing to show "
+            f"in them. Set objective.on_policy_fraction=1, or add a {CONTEXT} column."
         )
 
 
@@ -66,6 +72,11 @@ def completion_source(config: Config, problems: Sequence[Problem]) -> str | None
         source = "teacher" if none and not config.teacher.self_distill else "data"
     if source == "teacher" and config.teacher.self_distill:
         raise UserError("A moving average writes nothing: set objective.off_policy_source=data.")
+    if source == "data" and config.rollout.env not in (None, "retry"):
+        raise UserError(
+            "The data's completions would be trained on without the prompt and the tools of "
+            "rollout.env. Set objective.off_policy_source=teacher, or on_policy_fraction=1."
+        )
     if source == "data" and lacking:
         raise UserError(
             f"Row {lacking[0].instance_id} of {lacking[0].source} has no completion to distil on "

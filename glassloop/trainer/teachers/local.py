@@ -3,7 +3,6 @@
 import logging
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from itertools import groupby
 from typing import Any
 
 import numpy as np
@@ -16,7 +15,7 @@ from glassloop.trainer.cluster import Cluster
 from glassloop.trainer.divergence import Opinion
 from glassloop.trainer.hardware import forward_flops
 from glassloop.trainer.head import linear_logits
-from glassloop.trainer.packing import Sample, pack
+from glassloop.trainer.packing import FILLER, Sample, in_order, pack
 from glassloop.trainer.passes import Passes
 from glassloop.trainer.probe import take_best_route
 from glassloop.trainer.scorer import Scorer, load_model
@@ -45,12 +44,16 @@ class LocalTeacher(Teacher):
 
     def opinion(self, samples: list[Sample]) -> Opinion:
         seen = [as_seen(sample, self._width) for sample in samples]
-        share = self._scorer.route.shares_prompts
-        rows = [[sample] for sample in seen]
-        if share:
-            rows = [list(row) for _, row in groupby(seen, key=lambda sample: sample.prefix)]
+        share, device = self._scorer.route.shares_prompts, self._cluster.device
+        # Hints or padding can make its input many times the student's.
+        batches = in_order(seen, self._config.train.micro_batch_tokens, share)
+        passes = max(self._cluster.gather(len(batches))) if self._frozen.sharded else len(batches)
+        parts = []
         with torch.no_grad():
-            states, *head = self._frozen(pack(rows, share, self._cluster.device), states=True)
+            for batch in batches + [[[FILLER]]] * (passes - len(batches)):
+                part, *head = self._frozen(pack(batch, share, device), states=True)
+                parts.append(part)
+        states = torch.cat(parts[: len(batches)])
         if self._scorer.head is None:
             return lambda at: states[at]
         softcap = self._scorer.head.softcap
@@ -60,7 +63,7 @@ class LocalTeacher(Teacher):
         """A pass of its own: entropy weights are scaled over a whole update before it starts."""
         budget, share = self._config.train.micro_batch_tokens, self._scorer.route.shares_prompts
         seen = [as_seen(sample, self._width) for sample in samples]
-        scores = Passes(self._cluster, budget, share, False).run(self._frozen, seen)
+        scores = Passes(self._cluster, budget, share).run(self._frozen, seen)
         return {index: tokens["entropy"] for index, tokens in scores.tokens.items()}
 
     @contextmanager
