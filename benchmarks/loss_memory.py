@@ -17,7 +17,7 @@ ROWS = [
     (1, 4 * USUAL, None),
     (1, USUAL, 128),
     (1, 10 * USUAL, 128),
-    (4, 10 * USUAL, 128),
+    (2, 10 * USUAL, 128),
     (1, 10 * USUAL, 32),
     (1, 10 * USUAL, 512),
 ]

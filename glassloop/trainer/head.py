@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from glassloop.trainer.divergence import Comparison, entropy_of, log_softmax
+from glassloop.trainer.divergence import COLUMNS, Comparison, entropy_of, log_softmax
 
 
 def read_logits(
@@ -64,11 +64,14 @@ class _Chunked(torch.autograd.Function):
         teacher: Comparison | None,
         head: ChunkedHead,
     ) -> tuple[Tensor, ...]:
-        parts = [
-            read_logits(logits, targets[at], temperature, teacher, at)
-            for at, logits in head.chunks(hidden)
-        ]
-        found = tuple(torch.cat(part, -1) for part in zip(*parts, strict=True))
+        # Made up front: small results kept between the chunks' buffers would fragment the heap.
+        shapes = [(), (), *([(len(COLUMNS),)] if teacher else [])]
+        dtype = torch.promote_types(hidden.dtype, torch.float32)
+        found = tuple(hidden.new_empty((*shape, len(hidden)), dtype=dtype) for shape in shapes)
+        for at, logits in head.chunks(hidden):
+            parts = read_logits(logits, targets[at], temperature, teacher, at)
+            for whole, part in zip(found, parts, strict=True):
+                whole[..., at] = part
         ctx.head, ctx.temperature, ctx.teacher = head, temperature, teacher
         ctx.save_for_backward(hidden, targets, found[1])
         ctx.set_materialize_grads(False)
