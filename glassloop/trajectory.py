@@ -7,6 +7,13 @@ import numpy as np
 
 Message = dict[str, Any]
 
+ENV_FAILURES = ("error", "timeout")  # the finish reasons of an episode whose environment failed
+# What a teacher adds to a trajectory's `tokens`. The head relies on the divergence being first.
+TEACHER_COLUMNS = (
+    "divergence", "teacher_logprobs", "teacher_gap", "topk_overlap", "teacher_topk_mass",
+    "forward_kl", "reverse_kl", "teacher_entropy", "student_entropy",
+)  # fmt: skip
+
 
 @dataclass(frozen=True)
 class Problem:
@@ -100,6 +107,10 @@ class Trajectory:
         return self.finish_reason == "length"
 
     @property
+    def on_policy(self) -> bool:
+        return self.rollout_logprobs is not None
+
+    @property
     def columns(self) -> dict[str, np.ndarray]:
         """Every per-token measurement that it has, by name."""
         own = {"rollout_logprobs": self.rollout_logprobs}
@@ -109,7 +120,7 @@ class Trajectory:
     @property
     def cut_short(self) -> bool:
         """Whether its environment failed."""
-        return self.finish_reason in ("error", "timeout")
+        return self.finish_reason in ENV_FAILURES
 
     @property
     def last_turn(self) -> str:

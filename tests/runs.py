@@ -7,7 +7,11 @@ import subprocess
 import sys
 
 import pyarrow.parquet as pq
+import torch
+from tiny import configure, open_model
 from wandb.proto.wandb_internal_pb2 import Record
+
+import glassloop
 
 # Categories that could collide with a key's other parts.
 CATEGORIES = ["geometry", "a/b", "correct", "数学"]
@@ -44,6 +48,14 @@ def write_task(folder, rows=None):
         "rollout.temperature=1.3",
         "train={steps: 4, lr: 3e-3}",
     ]
+
+
+def train(task, folder, *overrides):
+    return glassloop.train(configure("unset", *task, f"run.dir={folder}", *overrides))
+
+
+def weights(folder):
+    return torch.nn.utils.parameters_to_vector(open_model(folder).parameters())
 
 
 def torchrun(*arguments, ranks=2, timeout=900):

@@ -5,8 +5,8 @@ from statistics import fmean
 
 import numpy as np
 import pytest
-from runs import read_samples, read_steps, torchrun, untimed, write_task
-from tiny import configure, make_tokenizer, open_model, plain_scores
+from runs import read_samples, read_steps, torchrun, train, untimed, write_task
+from tiny import make_tokenizer, open_model, plain_scores
 
 import glassloop
 from glassloop.configs.loader import RECIPES
@@ -43,10 +43,6 @@ class Count:
 @pytest.fixture
 def task(models, tmp_path):
     return [f"model.name={models()}", *write_task(tmp_path), "train.steps=2"]
-
-
-def train(task, folder, *overrides):
-    return glassloop.train(configure("unset", *task, f"run.dir={folder}", *overrides))
 
 
 def test_distillation_needs_no_reward_and_lowers_the_held_out_divergence(task, models, tmp_path):

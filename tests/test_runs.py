@@ -17,13 +17,15 @@ from runs import (
     read_samples,
     read_steps,
     torchrun,
+    train,
     untimed,
     wandb_history,
     wandb_records,
+    weights,
     write_task,
 )
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
-from tiny import END, EOS, configure, open_model, plain_scores
+from tiny import END, EOS, open_model, plain_scores
 
 import glassloop
 from glassloop.scripts.cli import main
@@ -61,18 +63,10 @@ def run(launched):
     return launched[0]
 
 
-def train(task, folder, *overrides):
-    return glassloop.train(configure("unset", *task, f"run.dir={folder}", *overrides))
-
-
 def again(run, folder, *overrides):
     return glassloop.train(
         glassloop.load_config(run / "config.yaml", [f"run.dir={folder}", *overrides])
     )
-
-
-def weights(folder):
-    return torch.nn.utils.parameters_to_vector(open_model(folder).parameters())
 
 
 def test_the_console_has_a_line_a_step_and_no_noise(launched):

@@ -15,8 +15,8 @@ import numpy as np
 import pytest
 import torch
 from plain import gaps
-from runs import read_rows, read_samples, read_steps, torchrun, untimed, write_task
-from tiny import configure, make_groups, make_tokenizer, open_model, plain_logprobs
+from runs import read_rows, read_samples, read_steps, torchrun, train, untimed, weights, write_task
+from tiny import make_groups, make_tokenizer, open_model, plain_logprobs
 from updates import ADVANTAGES, assert_plain_gradient, start
 
 import glassloop
@@ -105,14 +105,6 @@ def task(models, tmp_path):
     return [f"model.name={models()}", *write_task(tmp_path), DISTIL, "train.steps=2"]
 
 
-def train(task, folder, *overrides):
-    return glassloop.train(configure("unset", *task, f"run.dir={folder}", *overrides))
-
-
-def weights(folder):
-    return torch.nn.utils.parameters_to_vector(open_model(folder / "model").parameters())
-
-
 @pytest.mark.parametrize(
     "objective", ["{beta: 0}", "{beta: 0.1, top_k_tail: false}", "{beta: 1, top_k: 20}"]
 )
@@ -184,12 +176,12 @@ def test_a_mistake_is_refused_before_the_first_rollout(
 
 
 def test_a_server_that_drops_out_and_comes_back_costs_no_step(task, gate, tmp_path, capfd):
-    settings = f"teacher={{url: '{gate.url}', timeout_s: 2}}", "rollout.engine=transformers"
+    settings = f"teacher={{url: '{gate.url}'}}", "rollout.engine=transformers"
     calm = train(task, tmp_path / "calm", *settings)
     gate.seen, gate.fault = [], {3: 503, 4: "drop", 5: "torn", 6: "hang", 7: "drop", 13: 503}.get
-    rough = train(task, tmp_path / "rough", *settings, "run.wandb=offline")
+    rough = train(task, tmp_path / "rough", *settings, "teacher.timeout_s=2", "run.wandb=offline")
     assert list(read_steps(rough)) == [0, 1, 2]
-    torch.testing.assert_close(weights(rough), weights(calm), atol=1e-4, rtol=0)
+    torch.testing.assert_close(weights(rough / "model"), weights(calm / "model"), atol=1e-4, rtol=0)
     out = capfd.readouterr().out
     assert out.count("The teacher fails") == 1 and KEY not in out
     assert not [p for p in rough.rglob("*") if p.is_file() and KEY.encode() in p.read_bytes()]

@@ -147,9 +147,8 @@ def batch_of(
         "reward": [t.reward for t in samples],
     }
     if graded:
-        grades = [
-            Grade(0) if t.cut_short else t.grade for t in samples
-        ]  # those count as the tool's
+        # A failed environment is counted with the tools, not against the reward.
+        grades = [Grade(0) if t.cut_short else t.grade for t in samples]
         per_sample["failed"] = [g.error is not None and not g.timed_out for g in grades]
         per_sample["timed_out"] = [g.timed_out for g in grades]
         per_sample["unjudged"] = [g.score is None and g.error is None for g in grades]

@@ -19,7 +19,7 @@ from glassloop.metrics.metric import evaluate
 from glassloop.metrics.splits import Categories
 from glassloop.metrics.validation import teacher_gaps, validation_metrics
 from glassloop.metrics.wandb_sink import WandbSink, wandb_mode
-from glassloop.trajectory import Group
+from glassloop.trajectory import ENV_FAILURES, Group
 
 log = logging.getLogger(__name__)
 
@@ -105,7 +105,7 @@ class Reporter:
     ) -> None:
         config, settings = self._config, self._config.metrics
         trained = [group for group in groups if not group.discarded]
-        on_policy = groups[0].trajectories[0].rollout_logprobs is not None
+        on_policy = groups[0].trajectories[0].on_policy
         graded, hinted = on_policy and self._graded(groups), config.teacher.self_distill
         batch = batch_of(trained, config.objective, settings.repetition_window, graded, hinted)
         batch.seconds = Values(seconds)
@@ -168,9 +168,7 @@ class Reporter:
             if self._wandb and tabled:
                 self._wandb.log_table(path.parent.name, list(trajectories.READABLE), rows)
         if failure := next((row for row in rows if row["error"]), None):
-            what = (
-                "An episode" if failure["finish_reason"] in ("error", "timeout") else "The reward"
-            )
+            what = "An episode" if failure["finish_reason"] in ENV_FAILURES else "The reward"
             self._warn_once(
                 what,
                 f"{what} failed on row {failure['instance_id']} of {failure['source']}: "

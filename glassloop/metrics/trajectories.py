@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from glassloop.errors import UserError
-from glassloop.trajectory import Group, Trajectory
+from glassloop.trajectory import TEACHER_COLUMNS, Group, Trajectory
 
 FORMAT_VERSION = 1
 
@@ -51,12 +51,8 @@ _DETAIL = {
     "old_logprobs": _FLOATS,
     "entropy": _FLOATS,
 }
-_TAUGHT = (
-    "teacher_logprobs", "teacher_gap", "topk_overlap", "divergence", "teacher_topk_mass",
-    "forward_kl", "reverse_kl", "teacher_entropy", "student_entropy",
-)  # fmt: skip
 # Written only where a sample of the step has them.
-_OPTIONAL = dict.fromkeys(("ref_logprobs", *_TAUGHT), _FLOATS) | {
+_OPTIONAL = dict.fromkeys(("ref_logprobs", *TEACHER_COLUMNS), _FLOATS) | {
     "teacher_prompt_ids": _INTS,
     "tool_seconds": pa.float64(),
     "tool_errors": pa.int32(),

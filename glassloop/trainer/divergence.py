@@ -9,12 +9,9 @@ import torch
 from torch import Tensor
 
 from glassloop.configs.schema import ObjectiveConfig
+from glassloop.trajectory import TEACHER_COLUMNS
 
 IMPOSSIBLE = -1e4  # a log-prob whose probability is 0, yet keeps 0 x log 0 finite
-COLUMNS = (
-    "divergence", "teacher_logprobs", "teacher_gap", "topk_overlap", "teacher_topk_mass",
-    "forward_kl", "reverse_kl", "teacher_entropy", "student_entropy",
-)  # fmt: skip
 
 
 class TopTokens(NamedTuple):
@@ -71,7 +68,7 @@ class Comparison:
         return self._divergence(*self._sides(logits, at), targets)
 
     def columns(self, logits: Tensor, targets: Tensor, at: slice) -> Tensor:
-        """[COLUMNS, tokens]. Only the divergence has a gradient."""
+        """[TEACHER_COLUMNS, tokens]. Only the divergence has a gradient."""
         s, t = self._sides(logits, at)
         divergence, s = self._divergence(s, t, targets), s.detach()
         k = min(self.overlap_k, s.shape[1])
@@ -95,7 +92,7 @@ class Comparison:
             "teacher_entropy": entropy_of(whole[1] if isinstance(t, TopTokens) else t),
             "student_entropy": entropy_of(s),
         }
-        return torch.stack([found[name] for name in COLUMNS])
+        return torch.stack([found[name] for name in TEACHER_COLUMNS])
 
     def _sides(self, logits: Tensor, at: slice) -> tuple[Tensor, Tensor | TopTokens]:
         def logprobs(logits: Tensor) -> Tensor:

@@ -7,7 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from glassloop.trainer.divergence import COLUMNS, Comparison, entropy_of, log_softmax
+from glassloop.trainer.divergence import Comparison, entropy_of, log_softmax
+from glassloop.trajectory import TEACHER_COLUMNS
 
 
 def read_logits(
@@ -65,7 +66,7 @@ class _Chunked(torch.autograd.Function):
         head: ChunkedHead,
     ) -> tuple[Tensor, ...]:
         # Made up front: small results kept between the chunks' buffers would fragment the heap.
-        shapes = [(), (), *([(len(COLUMNS),)] if teacher else [])]
+        shapes = [(), (), *([(len(TEACHER_COLUMNS),)] if teacher else [])]
         dtype = torch.promote_types(hidden.dtype, torch.float32)
         found = tuple(hidden.new_empty((*shape, len(hidden)), dtype=dtype) for shape in shapes)
         for at, logits in head.chunks(hidden):

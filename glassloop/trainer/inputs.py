@@ -15,7 +15,12 @@ from glassloop.errors import UserError
 from glassloop.metrics.sinks import check_sinks
 from glassloop.rollout.data.problems import load_problems
 from glassloop.rollout.engine import choose_engine
-from glassloop.rollout.envs.loading import Environments, is_users_own, load_environments
+from glassloop.rollout.envs.loading import (
+    Environments,
+    is_users_own,
+    load_environments,
+    may_change_prompt,
+)
 from glassloop.rollout.rewards.grader import Grader
 from glassloop.trainer.checkpoints import State, read_state
 from glassloop.trainer.folder import find_checkpoint
@@ -107,7 +112,7 @@ def _lengths(
         return 0, 0
     rollout, longest = config.rollout, max(len(prompt.ids) for prompt in prompts)
     needed = longest + ((rollout.env and rollout.max_episode_tokens) or per_turn)
-    if rollout.env not in (None, "retry"):  # its tools and its opening are not yet known
+    if may_change_prompt(rollout.env):  # its tools and its opening are not yet known
         longest = max(longest + OPENING_ROOM, config.data.max_prompt_tokens or 0)
     wanted = longest + rollout.response_limit(per_turn)
     return min(needed, codec.context or needed), min(wanted, codec.context or wanted)

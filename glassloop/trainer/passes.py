@@ -9,9 +9,10 @@ import torch
 from torch import Tensor
 
 from glassloop.trainer.cluster import Cluster
-from glassloop.trainer.divergence import COLUMNS, Comparison
+from glassloop.trainer.divergence import Comparison
 from glassloop.trainer.packing import FILLER, Sample, attended_pairs, pack, plan, row_tokens
 from glassloop.trainer.zero import ZeroModel
+from glassloop.trajectory import TEACHER_COLUMNS
 
 Model = Callable[..., tuple[Tensor, ...]]  # a Scorer, or DeepSpeed's wrapper of one
 # From a micro-batch's samples and its columns by name: its share of `loss` and of other terms.
@@ -47,7 +48,7 @@ class Passes:
         """Score the samples. With a `learner`, add the objective's gradient to it as well."""
         plans = plan(samples, self.budget, self.cluster.size, self.share_prompts)
         batches = plans[self.cluster.rank]
-        names = ("logprobs", "entropy", *(COLUMNS if teacher else ()))
+        names = ("logprobs", "entropy", *(TEACHER_COLUMNS if teacher else ()))
         members: list[Sample] = []
         values: list[Tensor] = []
         losses: dict[str, Tensor] = {}

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from glassloop.trainer.clock import Clock
-from glassloop.trainer.divergence import COLUMNS, Comparison
+from glassloop.trainer.divergence import Comparison
 from glassloop.trainer.minibatch import Minibatch
 from glassloop.trainer.packing import Sample
 from glassloop.trainer.passes import Objective, Scores
@@ -17,7 +17,7 @@ from glassloop.trainer.policy import Policy
 from glassloop.trainer.schedule import learning_rate
 from glassloop.trainer.teachers.average import AverageTeacher
 from glassloop.trainer.teachers.local import LocalTeacher
-from glassloop.trajectory import Group, Trajectory
+from glassloop.trajectory import TEACHER_COLUMNS, Group, Trajectory
 
 log = logging.getLogger(__name__)
 
@@ -64,7 +64,7 @@ class _Step:
         losses = Counter({"distill_loss": 0} if self.config.objective.distill_weight else {})
         with self.teacher_at_hand():
             # The estimators of the KL hold only for tokens that the student sampled.
-            if policy.reference is not None and self.trajectories[0].rollout_logprobs is not None:
+            if policy.reference is not None and self.trajectories[0].on_policy:
                 with self.clock("ref"):
                     scores = policy.passes.run(policy.reference, self.samples)
                 for index, found in scores.tokens.items():
@@ -146,7 +146,7 @@ class _Step:
             tokens.setdefault("old_logprobs", found["logprobs"])
             tokens.setdefault("entropy", found["entropy"])
             if teacher and index in self.taught:
-                tokens |= {name: found[name] for name in COLUMNS}
+                tokens |= {name: found[name] for name in TEACHER_COLUMNS}
             self.ranks[index] = scores.rank[index]
         flops = self.policy.flops(scores.fed, scores.pairs) * (3 if learn else 1)
         flops += teacher.flops(scores.fed, scores.pairs) if teacher else 0

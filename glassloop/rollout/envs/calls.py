@@ -3,10 +3,8 @@
 import asyncio
 import inspect
 import math
-import os
 import threading
 import time
-import traceback
 from collections.abc import Awaitable, Callable
 from concurrent.futures import Future
 from contextlib import suppress
@@ -15,7 +13,7 @@ from functools import cache
 from queue import Empty, SimpleQueue
 from typing import Any
 
-from glassloop.rollout.rewards.verdicts import as_text
+from glassloop.rollout.rewards.verdicts import as_failure
 
 Call = Callable[[], Any]
 
@@ -36,9 +34,6 @@ class Calls:
         self._threads: dict[str, _EpisodeThread] = {}
         self._started: dict[str, float] = {}  # the open calls, oldest first
         self._outcomes: SimpleQueue[tuple[str, Outcome]] = SimpleQueue()
-
-    def __len__(self) -> int:
-        return len(self._started)
 
     def start(self, episode: str, call: Call) -> None:
         if episode not in self._threads:
@@ -102,9 +97,7 @@ class _EpisodeThread:
                     )
                     value = self._awaited.result()
             except BaseException as error:  # sys.exit included
-                frame = traceback.extract_tb(error.__traceback__)[-1]
-                place = f"{os.path.basename(frame.filename)}, line {frame.lineno}"
-                failure = as_text(f"raised {type(error).__name__}: {error} ({place})")
+                failure = as_failure(error)
             report(Outcome(time.perf_counter() - started, value, failure))
 
 

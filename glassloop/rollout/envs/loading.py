@@ -30,6 +30,11 @@ def is_users_own(name: str | None) -> bool:
     return name is not None and name not in BUILT_IN
 
 
+def may_change_prompt(name: str | None) -> bool:
+    """By its tools, or by an opening of its own."""
+    return name not in (None, "retry")
+
+
 def load_environments(config: Config, grader: Grader | None) -> Environments | None:
     name = config.rollout.env
     if name is None:

@@ -1,7 +1,9 @@
 """From what reward functions return to a Grade."""
 
 import math
+import os
 import reprlib
+import traceback
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -68,6 +70,13 @@ def with_threshold(grade: Grade, threshold: float) -> Grade:
 def as_text(value: Any) -> str:
     """Text that any file can hold: lone surrogates are written as escapes."""
     return str(value).encode(errors="backslashreplace").decode()
+
+
+def as_failure(error: BaseException) -> str:
+    """What a user's code raised, and where."""
+    frame = traceback.extract_tb(error.__traceback__)[-1]
+    place = f"{os.path.basename(frame.filename)}, line {frame.lineno}"
+    return as_text(f"raised {type(error).__name__}: {error} ({place})")
 
 
 def _finite(value: Any) -> float | None:

@@ -4,7 +4,6 @@ import asyncio
 import inspect
 import os
 import sys
-import traceback
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from multiprocessing.connection import Connection
@@ -12,7 +11,7 @@ from typing import Any
 
 from glassloop.errors import UserError
 from glassloop.rollout.rewards.loading import load_reward
-from glassloop.rollout.rewards.verdicts import as_text, combine, read_verdict
+from glassloop.rollout.rewards.verdicts import as_failure, combine, read_verdict
 from glassloop.trajectory import Grade
 
 
@@ -39,9 +38,7 @@ def _call(reward: Callable[..., Any], arguments: dict[str, Any], runner: asyncio
             returned = runner.run(_awaited(returned))
         return read_verdict(returned)
     except BaseException as error:  # sys.exit included
-        frame = traceback.extract_tb(error.__traceback__)[-1]
-        place = f"{os.path.basename(frame.filename)}, line {frame.lineno}"
-        return Grade(error=as_text(f"raised {type(error).__name__}: {error} ({place})"))
+        return Grade(error=as_failure(error))
 
 
 async def _awaited(pending: Awaitable[Any]) -> Any:

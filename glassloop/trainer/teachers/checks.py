@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from glassloop.configs.schema import Config
 from glassloop.errors import UserError
 from glassloop.rollout.codec import Codec, context_length, open_tokenizer
-from glassloop.rollout.envs.loading import is_users_own
+from glassloop.rollout.envs.loading import is_users_own, may_change_prompt
 from glassloop.rollout.hints import CONTEXT, TEACHER_PROMPT, privileged
 from glassloop.rollout.server import KEY_VARIABLE, Server, ServerError
 from glassloop.trajectory import Problem
@@ -72,7 +72,7 @@ def completion_source(config: Config, problems: Sequence[Problem]) -> str | None
         source = "teacher" if none and not config.teacher.self_distill else "data"
     if source == "teacher" and config.teacher.self_distill:
         raise UserError("A moving average writes nothing: set objective.off_policy_source=data.")
-    if source == "data" and config.rollout.env not in (None, "retry"):
+    if source == "data" and may_change_prompt(config.rollout.env):
         raise UserError(
             "The data's completions would be trained on without the prompt and the tools of "
             "rollout.env. Set objective.off_policy_source=teacher, or on_policy_fraction=1."
