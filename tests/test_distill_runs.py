@@ -23,19 +23,20 @@ ENV = """
 import itertools
 
 class Count:
-    made = itertools.count()
+    made = [itertools.count() for goal in range(5)]
 
     def __init__(self, row):
-        self.row, self.number = row, next(self.made)
+        self.row, self.number = row, next(self.made[row["goal"]]) % 4
+        self.wins = self.number < row["goal"] % 3  # the same count whichever thread comes first
 
     def reset(self):
         if self.row["goal"] == 0:
             raise RuntimeError("broken row")
-        return [{"role": "user", "content": "Count" + "!" * (self.number % 3)}]
+        return [{"role": "user", "content": "Count" + "!" * self.number}]
 
     def step(self, text):
         self.row["goal"] -= 1
-        info = {"reward": float("e" in text), "feedback": "Say e."}
+        info = {"reward": float(self.wins and bool(text.strip())), "feedback": "Again."}
         return [{"role": "user", "content": "Go on."}], not self.row["goal"], info
 """
 
@@ -168,13 +169,15 @@ def test_an_environment_of_ones_own_with_self_distillation(own_env, models, tmp_
 
 
 def test_an_environment_that_rewards_success_alone_scores_the_rest_0(own_env, tmp_path):
-    only_success = ENV.replace(
-        """{"reward": float("e" in text), """, """{"reward": "e" in text or None, """
-    )
+    only_success = ENV.replace(', "feedback"', ' or None, "feedback"')
     (tmp_path / "env.py").write_text(only_success)
     run = train(own_env, tmp_path / "run", "rollout.engine=transformers", "train.steps=1")
     samples = read_samples(run, 1)[4:]
-    said = [any("e" in m["content"] for m in s["messages"][1::2]) for s in samples]
+    said = [
+        s["prompt"].count("!") < int(s["instance_id"]) % 3
+        and any(m["content"].strip() for m in s["messages"][1::2])
+        for s in samples
+    ]
     assert [s["score"] for s in samples] == said and 0 < sum(said) < 16
     assert read_steps(run)[1]["reward/accuracy"] == pytest.approx(fmean(said))
 
