@@ -8,7 +8,7 @@ import numpy as np
 Message = dict[str, Any]
 
 ENV_FAILURES = ("error", "timeout")  # the finish reasons of an episode whose environment failed
-# What a teacher adds to a trajectory's `tokens`. The head relies on the divergence being first.
+# What a teacher adds to a trajectory's `tokens`.
 TEACHER_COLUMNS = (
     "divergence", "teacher_logprobs", "teacher_gap", "topk_overlap", "teacher_topk_mass",
     "forward_kl", "reverse_kl", "teacher_entropy", "student_entropy",
@@ -90,12 +90,13 @@ class Trajectory:
     response_ids: np.ndarray
     rollout_logprobs: np.ndarray | None  # None if the student did not sample it; 0 on replies
     loss_mask: np.ndarray  # the tokens that the model wrote, the closing EOS included
-    finish_reason: str  # stop or length; with an environment also max_turns, error or timeout
-    policy_version: int  # the number of steps behind the weights that sampled it
+    finish_reason: str  # stop, length or loop; with an environment also max_turns, error or timeout
+    policy_version: int | np.ndarray  # the number of steps behind the weights that sampled it
     num_turns: int = 1  # the model's
     seconds: float = 0.0  # from submission to the last token, summed over the turns
     exchange: Exchange | None = None
     hint: Hint | None = None
+    opinion: Any = None  # a served teacher's, where it was asked during sampling
     grade: Grade = field(default_factory=Grade)
     reward: float | None = None  # the score after penalties
     advantage: float = 0.0
@@ -115,6 +116,7 @@ class Trajectory:
         """Every per-token measurement that it has, by name."""
         own = {"rollout_logprobs": self.rollout_logprobs}
         own["turn"] = self.exchange.turns if self.exchange else None
+        own["policy_version"] = np.full(len(self.response_ids), self.policy_version, np.int32)
         return {name: values for name, values in own.items() if values is not None} | self.tokens
 
     @property

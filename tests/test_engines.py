@@ -203,7 +203,7 @@ def test_a_sync_that_misses_a_tensor_is_refused(cluster, models):
 def test_requests_that_outgrow_the_cache_keep_their_tokens(models, cluster):
     """vLLM then evicts running requests and computes them again."""
     drawn = []
-    for blocks in (6, 60):
+    for blocks in (24, 240):
         small = f"rollout.engine_args.num_gpu_blocks_override={blocks}"
         with open_engine("vllm", models(), cluster, small) as engine:
             drawn.append([c.token_ids for c in generate(engine, [[1] * 100] * 5, Sampling(200))])

@@ -56,7 +56,6 @@ def play(engine, models):
         prompts = dict(zip(rows, codec.encode(problems, 1, "rows"), strict=True))
         sampler = Sampler(engine, Rules(config, codec, envs, sampling, MAX_LEN, 0), grader)
         groups = sampler.sample(prompts, count)
-        sampler.collect_grades()
         return codec, [t for group in groups for t in group.trajectories]
 
     return run

@@ -14,8 +14,8 @@ from transformers import PreTrainedTokenizerFast
 from glassloop import UserError
 from glassloop.rollout.codec import Codec
 from glassloop.rollout.data.tasks import basics, basics_reward
-from glassloop.rollout.episode import request_seed
 from glassloop.rollout.order import DataOrder
+from glassloop.rollout.turn import request_seed
 from glassloop.trajectory import Problem
 
 CHAT = [{"role": "user", "content": "Hi"}]
@@ -116,7 +116,9 @@ def test_no_two_requests_share_a_seed():
         for g in range(12)
         for r in range(12)
     ]
-    assert len({request_seed(*case) for case in cases}) == len(cases)
+    assert len({request_seed(seed, "/".join(map(str, name))) for seed, *name in cases}) == len(
+        cases
+    )
 
 
 def test_held_out_prompts_never_occur_in_training():

@@ -8,10 +8,11 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from tiny import configure, make_groups, make_tokenizer, open_model, plain_scores
+from tiny import VOCAB, configure, make_groups, make_tokenizer, open_model, plain_scores
 
 from glassloop import UserError
-from glassloop.trainer.head import ChunkedHead
+from glassloop.trainer.attention import SharedPrompts
+from glassloop.trainer.head import ChunkedHead, Loss
 from glassloop.trainer.packing import FILLER, Sample, pack, plan, row_tokens
 from glassloop.trainer.probe import choose_route
 from glassloop.trainer.scorer import Route, Scorer, load_model
@@ -29,12 +30,21 @@ def samples_of(groups):
     ]
 
 
-def score_both_ways(scorer, model, route, samples):
+def assert_own_scores(scorer, model, route, samples, backward=False):
+    """With `backward`, both models get the gradient of one random mix of the scores."""
     scorer.take(route)
     ((batch,),) = plan(samples, 10_000, 1, route.shares_prompts)
-    found = scorer(pack(batch, route.shares_prompts, CPU))
     plain = [plain_scores(model, s.prompt_ids, s.response_ids, 0.7) for row in batch for s in row]
-    return torch.stack(found), torch.cat([torch.stack(pair) for pair in plain], dim=1)
+    expected = torch.cat([torch.stack(pair) for pair in plain], dim=1)
+    mix = torch.randn(expected.shape, generator=torch.Generator().manual_seed(0))
+    loss = Loss(lambda c: (mix * torch.stack([*c.values()])).sum(), ("logprobs", "entropy"))
+    found, value = scorer(pack(batch, route.shares_prompts, CPU), None, loss if backward else None)
+    if backward:
+        (2 * value).backward()
+        (2 * mix * expected).sum().backward()
+    torch.testing.assert_close(found, expected, atol=1e-4, rtol=0)
+    for ours, theirs in zip(scorer.model.parameters(), model.parameters(), strict=True):
+        torch.testing.assert_close(ours.grad, theirs.grad, atol=6e-4, rtol=1e-3)
 
 
 @pytest.mark.parametrize(
@@ -55,13 +65,7 @@ def test_each_model_takes_a_route_that_gives_its_own_gradient(models, kind, rout
     assert chosen is route and reason in why and bool(why) == bool(reason)
     assert choose_route(open_scorer(models(kind), "bfloat16"), make_tokenizer())[0] is route
 
-    found, expected = score_both_ways(scorer, model, route, samples_of(make_groups([[0] * 4] * 3)))
-    torch.testing.assert_close(found, expected, atol=1e-4, rtol=0)
-    weights = torch.randn(found.shape, generator=torch.Generator().manual_seed(0))
-    for scores in (found, expected):
-        (scores * weights).sum().backward()
-    for ours, theirs in zip(scorer.model.parameters(), model.parameters(), strict=True):
-        torch.testing.assert_close(ours.grad, theirs.grad, atol=3e-4, rtol=1e-3)
+    assert_own_scores(scorer, model, route, samples_of(make_groups([[0] * 4] * 3)), backward=True)
 
 
 @pytest.mark.filterwarnings("ignore:flex_attention called without")
@@ -71,10 +75,7 @@ def test_flex_attention_has_the_same_mask(models, kind):
     """Forward only: on a CPU, torch has no backward pass for it."""
     samples = samples_of(make_groups([[0] * 4] * 3, longest=40))
     assert sum(sample.fed for sample in samples) > 128
-    found, expected = score_both_ways(
-        open_scorer(models(kind)), open_model(models(kind)), Route.FLEX, samples
-    )
-    torch.testing.assert_close(found, expected, atol=1e-4, rtol=0)
+    assert_own_scores(open_scorer(models(kind)), open_model(models(kind)), Route.FLEX, samples)
 
 
 @torch.no_grad()
@@ -82,10 +83,7 @@ def test_a_window_that_the_architecture_ignores_is_ignored(models):
     """The start-up check is too short to reach it."""
     folder, samples = models("stray_window"), samples_of(make_groups([[0] * 3], longest=200))
     assert max(sample.fed for sample in samples) > 100
-    found, expected = score_both_ways(
-        open_scorer(folder), open_model(folder), Route.SHARED, samples
-    )
-    torch.testing.assert_close(found, expected, atol=1e-4, rtol=0)
+    assert_own_scores(open_scorer(folder), open_model(folder), Route.SHARED, samples)
 
 
 def test_damaged_weights_are_the_users_to_fix(models, tmp_path):
@@ -95,12 +93,35 @@ def test_damaged_weights_are_the_users_to_fix(models, tmp_path):
         open_scorer(tmp_path / "cut")
 
 
-def test_the_head_keeps_no_logits_for_the_backward_pass():
-    head = ChunkedHead(torch.nn.Linear(8, 1000), softcap=None, chunk=16)
-    hidden, kept = torch.randn(200, 8, requires_grad=True), []
-    with torch.autograd.graph.saved_tensors_hooks(lambda t: kept.append(t.numel()), lambda t: t):
-        head(hidden, torch.zeros(200, dtype=torch.long), 1.0)
-    assert 0 < sum(kept) <= 200 * (8 + 2)
+@pytest.mark.parametrize(("by_token", "products"), [(True, 3), (False, 4)])
+def test_the_head_makes_logits_once_and_a_chunk_at_a_time(by_token, products):
+    head = ChunkedHead(torch.nn.Linear(8, 1000, bias=False), softcap=None, chunk=16)
+    hidden, targets = torch.randn(200, 8, requires_grad=True), torch.zeros(200, dtype=torch.long)
+    loss = Loss(lambda columns: columns["logprobs"].sum(), by_token=by_token)
+    with torch.profiler.profile(record_shapes=True) as profile:
+        head(hidden, targets, 1.0, None, loss)[1].backward()
+    events = profile.events()
+    assert sum(e.name in ("aten::mm", "aten::addmm_") for e in events) == products * 13
+    assert max(np.prod(shape) for e in events for shape in e.input_shapes) == 16 * 1000
+
+
+def test_reading_a_chunk_in_blocks_changes_nothing(models, monkeypatch):
+    monkeypatch.setattr("glassloop.trainer.head.BLOCK", 2 * VOCAB)
+    scorer, model = open_scorer(models("gemma2")), open_model(models("gemma2"))
+    assert_own_scores(
+        scorer, model, Route.SHARED, samples_of(make_groups([[0] * 4])), backward=True
+    )
+
+
+def test_attention_has_no_mask_over_a_group_or_a_long_response():
+    batch = [[Sample(0, "", np.zeros(20), np.zeros(size)) for size in (11, 11, 500, 5000)]]
+    packed = pack(batch, True, CPU)
+    layout, x = (
+        SharedPrompts(packed, use_flex=False),
+        torch.zeros(1, 1, packed.input_ids.numel(), 4),
+    )
+    assert layout.attend(x, x, x, 1.0, None, None).shape == (1, x.shape[2], 1, 4)
+    assert [mask.shape for mask in layout._masks.values()] == [(10, 30)]
 
 
 @given(

@@ -27,6 +27,19 @@ def conflicts(config: "Config") -> Iterator[str]:
         yield "run.resume=true needs the folder to go on in: set run.dir."
     if rollout.env == "retry" and not config.has_reward:
         yield "rollout.env=retry needs a reward to tell wrong answers by: set reward.name."
+    if rollout.spare_groups > rollout.prompts_per_step:
+        yield (
+            "A step must have room for all the groups that are due: lower rollout.spare_prompts "
+            f"({rollout.spare_prompts}) to at most rollout.prompts_per_step "
+            f"({rollout.prompts_per_step})."
+        )
+    if rollout.carry_over and config.objective.on_policy_fraction < 1:
+        yield (
+            "Carried groups would go stale during off-policy steps: set rollout.carry_over=false "
+            "or objective.on_policy_fraction=1."
+        )
+    if config.train.compile and config.train.zero_stage == 3:
+        yield "ZeRO 3's hooks cannot be compiled: set train.compile=false or train.zero_stage=2."
     yield from _distillation(config)
     if config.teacher.kind == "served":
         yield from _server(config)

@@ -122,12 +122,24 @@ class RolloutConfig(Section):
     """Seconds that one call to your own environment may take before its episode is ended."""
     max_refills: int = Field(0, ge=0)
     """Extra rounds of sampling that replace groups whose scores are all equal (DAPO)."""
+    carry_over: bool = False
+    """Start spare groups, train once enough have ended, and go on with the rest afterwards."""
+    spare_prompts: int | None = Field(None, ge=1)
+    """Those spare groups. Unset: a quarter of `prompts_per_step`, rounded up."""
+    max_staleness: int = Field(4, ge=1)
+    """The steps that a group may be carried over. Then the step waits for it."""
+    loop_tokens: int | None = Field(None, ge=8)
+    """After each so many tokens, end a turn if they repeat one pattern four times or more."""
     sleep: bool = False
     """Free vLLM's weights and cache while the trainer works."""
     gpu_memory_utilization: float = Field(0.3, gt=0, le=1)
     """vLLM's share of each GPU's memory."""
     engine_args: dict[str, Any] = {}
     """Further arguments for `vllm.LLM`."""
+
+    @property
+    def spare_groups(self) -> int:
+        return self.spare_prompts or -(-self.prompts_per_step // 4) if self.carry_over else 0
 
     def response_limit(self, per_turn: int | None = None) -> int:
         """The most tokens that can follow a prompt."""
@@ -277,6 +289,8 @@ class TrainConfig(Section):
     """Positions whose logits exist at one time."""
     fast_path: bool = True
     """Share prompts and chunk the head, if the model passes the start-up check."""
+    compile: bool | None = None
+    """Compile the layers and the head's arithmetic. Unset: on a GPU, at ZeRO 1 and 2."""
     zero_stage: int = Field(2, ge=1, le=3)
     """ZeRO shards the optimizer (1), the gradients too (2), or the weights too (3)."""
     gradient_checkpointing: bool = False

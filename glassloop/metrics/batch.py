@@ -137,6 +137,7 @@ def batch_of(
     per_sample: dict[str, Sequence[float | None]] = {
         "advantage": [t.advantage for t in samples],
         "truncated": [t.truncated for t in samples],
+        "looped": [t.finish_reason == "loop" for t in samples],
         "repeats": [repeats_itself(t.response, repetition_window) for t in samples],
         "prompt_length": [len(g.prompt_of(t)) for g, t in zip(owners, samples, strict=True)],
         "response_length": [len(t.response_ids) for t in samples],

@@ -112,6 +112,7 @@ class Reporter:
         batch.step = Values(
             facts,
             number=step,
+            trained_version=step - 1 if config.rollout.carry_over else None,
             updates=config.train.updates_per_step,
             response_limit=config.rollout.response_limit(),
             on_policy=on_policy if config.teacher.kind else None,

@@ -158,7 +158,6 @@ def _sample(trajectory: Trajectory, decoder: Decoder) -> dict[str, Any]:
         "response_ids": ids,
         "text_offsets": decoder.text_offsets(ids.tolist()).astype(np.int32),
         "loss_mask": trajectory.loss_mask,
-        "policy_version": np.full(len(ids), trajectory.policy_version, np.int32),
     }
 
 

@@ -8,6 +8,8 @@ from typing import Any, Protocol
 from glassloop.configs.schema import RolloutConfig
 from glassloop.errors import UserError
 
+ABORTED = "abort"
+
 
 @dataclass(frozen=True)
 class Sampling:
@@ -32,7 +34,7 @@ class Completion:
     id: str
     token_ids: list[int]  # the token that stopped it is included
     logprobs: list[float]  # under the distribution that was sampled, after temperature and cuts
-    finish_reason: str  # "stop" or "length"
+    finish_reason: str  # "stop", "length" or ABORTED
 
 
 class Generator(Protocol):
@@ -43,7 +45,8 @@ class Generator(Protocol):
 
 
 class Engine(Generator, Protocol):
-    def abort(self, ids: list[str]) -> None: ...
+    def abort(self, ids: list[str]) -> list[Completion]:
+        """End these unfinished requests, and return the tokens that each has so far."""
 
     def sleep(self) -> None:
         """Give up device memory. Only `sync` wakes it, so it never runs on stale weights."""

@@ -1,8 +1,6 @@
 """One episode, written as a generator: it yields what it waits for, and is sent the result."""
 
-import hashlib
 import reprlib
-import time
 from collections.abc import Generator
 from dataclasses import dataclass, replace
 from typing import Any
@@ -12,23 +10,18 @@ import numpy as np
 from glassloop.configs.schema import Config
 from glassloop.rollout.chat import TemplateFailure
 from glassloop.rollout.codec import Codec
-from glassloop.rollout.engine import Completion, Request, Sampling
+from glassloop.rollout.engine import Request, Sampling
 from glassloop.rollout.envs.calls import Call, Outcome
 from glassloop.rollout.envs.loading import Environments
 from glassloop.rollout.envs.returns import EnvFailure, read_messages, read_schemas, tools_of
 from glassloop.rollout.rewards.verdicts import read_verdict, with_threshold
+from glassloop.rollout.turn import Turn
 from glassloop.trajectory import Exchange, Grade, Group, Trajectory
 
 Waits = Generator[Request | Call, Any, Any]
 
 
-def request_seed(run_seed: int, group_id: str, repetition: int, turn: int = 0) -> int:
-    """A stream for each request, whichever rank serves it. The group's id holds the step."""
-    digest = hashlib.blake2b(f"{run_seed}/{group_id}/{repetition}/{turn}".encode(), digest_size=7)
-    return int.from_bytes(digest.digest())
-
-
-@dataclass(frozen=True)
+@dataclass
 class Rules:
     """What the episodes of one rollout have in common."""
 
@@ -37,19 +30,21 @@ class Rules:
     envs: Environments | None
     sampling: Sampling
     max_len: int  # of the engine's context
-    policy_version: int
+    policy_version: int  # it moves on under episodes that are carried over
 
 
 class Episode:
     def __init__(self, rules: Rules, group: Group, repetition: int) -> None:
         self.name, self.group = f"{group.group_id}/{repetition}", group
         self.verdict: Grade | None = None  # the environment's, which stands in for the reward's
+        self.seconds = 0.0  # that its requests have spent in the engine
         self._rules, self._repetition = rules, repetition
         self._ids: list[int] = []
         self._logprobs: list[float] = []
         self._written: list[bool] = []
         self._turns: list[int] = []
-        self._turn_count, self._seconds, self._finish_reason = 0, 0.0, "length"
+        self._versions: list[int] = []
+        self._turn_count, self._finish_reason = 0, "length"
         self._env: Any = None
         self._exchange: Exchange | None = None
 
@@ -86,9 +81,9 @@ class Episode:
             rollout_logprobs=np.array(self._logprobs, np.float32),
             loss_mask=np.array(self._written, bool),
             finish_reason=self._finish_reason,
-            policy_version=self._rules.policy_version,
+            policy_version=np.array(self._versions, np.int32),
             num_turns=self._turn_count,
-            seconds=self._seconds,
+            seconds=self.seconds,
             exchange=self._exchange,
             grade=self.verdict or Grade(),
         )
@@ -123,30 +118,30 @@ class Episode:
                 return
             if self._turn_count == rollout.max_turns:
                 exchange.out_of_turns = True
-                self._finish_reason = "length" if self._finish_reason == "length" else "max_turns"
+                if self._finish_reason == "stop":
+                    self._finish_reason = "max_turns"
                 return
             ids = rules.codec.chat.between_turns(opening, exchange.messages, replies, self._ids[-1])
             if len(self._ids) + len(ids) >= limit:  # no room would be left to answer it
                 self._finish_reason = "length"
                 return
             exchange.messages += replies
-            self._extend(ids, [0.0] * len(ids), written=False)
+            self._extend(ids, [0.0] * len(ids), [rules.policy_version] * len(ids), written=False)
 
     def _speak(self, prompt_ids: np.ndarray, limit: int) -> Waits:
-        rules, started = self._rules, time.perf_counter()
-        completion: Completion = yield Request(
-            f"{self.name}/{self._turn_count}",
-            prompt_ids.tolist() + self._ids,
-            replace(rules.sampling, max_new_tokens=limit),
-            request_seed(
-                rules.config.run.seed, self.group.group_id, self._repetition, self._turn_count
-            ),
+        rules = self._rules
+        sampling = replace(rules.sampling, max_new_tokens=limit)
+        turn = Turn(f"{self.name}/{self._turn_count}", prompt_ids.tolist() + self._ids, sampling)
+        yield from turn.play(
+            rules.config.run.seed,
+            rules.config.rollout.loop_tokens,
+            lambda: rules.policy_version,
+            rules.codec.decode,
         )
-        self._seconds += time.perf_counter() - started
         self._turn_count += 1
-        self._finish_reason = completion.finish_reason
-        self._extend(completion.token_ids, completion.logprobs, written=True)
-        return rules.codec.response_text(completion.token_ids) if self._exchange else None
+        self._finish_reason = turn.finish_reason
+        self._extend(turn.ids, turn.logprobs, turn.versions, written=True)
+        return rules.codec.response_text(turn.ids) if self._exchange else None
 
     def _step(self, exchange: Exchange, text: str) -> Waits:
         returned = yield from self._call(exchange, lambda: self._env.step(text))
@@ -171,9 +166,12 @@ class Episode:
             raise EnvFailure(outcome.error, outcome.timed_out)
         return outcome.value
 
-    def _extend(self, ids: list[int], logprobs: list[float], written: bool) -> None:
+    def _extend(
+        self, ids: list[int], logprobs: list[float], versions: list[int], written: bool
+    ) -> None:
         self._ids += ids
         self._logprobs += logprobs
+        self._versions += versions
         self._written += [written] * len(ids)
         self._turns += [self._turn_count - 1] * len(ids)
 

@@ -4,10 +4,11 @@ import numpy as np
 
 
 class DataOrder:
-    """An endless stream of row indices, the same on every rank. `position` is its whole state."""
+    """An endless stream of row indices, the same on every rank."""
 
     def __init__(self, size: int, shuffle: bool, seed: int) -> None:
         self.position = 0
+        self.returned: list[int] = []  # taken before a resume, and now first in line
         self._size = size
         self._shuffle = shuffle
         self._seed = seed
@@ -20,7 +21,9 @@ class DataOrder:
 
     def take(self, count: int) -> list[int]:
         """The next rows. A batch runs on into the next epoch, so that no row is left over."""
-        rows = []
+        count = max(count, 0)
+        rows, self.returned = self.returned[:count], self.returned[count:]
+        count -= len(rows)
         for position in range(self.position, self.position + count):
             epoch, offset = divmod(position, self._size)
             if self._shuffle and self._order[0] != epoch:

@@ -1,11 +1,14 @@
-"""Prompts in, graded groups out, on one rank. Each episode advances as soon as it can."""
+"""Groups in, graded episodes out, on one rank. Each episode advances as soon as it can."""
 
+import time
 from collections.abc import Mapping
 from concurrent.futures import Future
-from typing import Any
+from contextlib import closing
+from itertools import count
+from typing import Any, cast
 
 from glassloop.rollout.codec import Prompt
-from glassloop.rollout.engine import Generator, Request
+from glassloop.rollout.engine import Completion, Engine, Generator, Request
 from glassloop.rollout.envs.calls import Calls
 from glassloop.rollout.episode import Episode, Rules
 from glassloop.rollout.rewards.grader import Grader
@@ -13,39 +16,70 @@ from glassloop.trajectory import Grade, Group, Trajectory
 
 
 class Sampler:
-    """One rollout. Grading starts as each episode ends; `collect_grades` waits for the rest."""
+    """Grading starts as each episode ends; `collect_grades` waits for the rest of a group's."""
 
     def __init__(self, engine: Generator, rules: Rules, grader: Grader | None) -> None:
         self._engine, self._rules, self._grader = engine, rules, grader
         self._calls = Calls(rules.envs.timeout_s if rules.envs else None)
         self._playing: dict[str, tuple[Episode, Any]] = {}
-        self._generating: dict[str, str] = {}  # the episode of each open request
-        self._grading: list[tuple[Trajectory, Future[Grade]]] = []
+        self._sizes: dict[str, int] = {}  # of the unfinished groups
+        self._finished: list[Group] = []
+        self._waiting: list[tuple[str, Request]] = []  # each with its episode
+        self._generating: dict[str, tuple[str, float]] = {}  # each request's episode and start
+        self._grading: dict[str, list[tuple[Trajectory, Future[Grade]]]] = {}
 
-    def sample(self, prompts: Mapping[str, Prompt], count: int) -> list[Group]:
-        """A group of `count` episodes for each prompt, under the group id that is its key."""
-        groups = [Group(key, prompt.problem, prompt.ids, []) for key, prompt in prompts.items()]
-        try:
-            self._play([Episode(self._rules, group, i) for group in groups for i in range(count)])
-        finally:  # when interrupted, environments may hold containers or connections
-            self._calls.end_all({name: pair[0].close for name, pair in self._playing.items()})
+    def sample(self, prompts: Mapping[str, Prompt], size: int) -> list[Group]:
+        """A whole, graded group for each prompt, under the group id that is its key."""
+        with closing(self):
+            groups = [self.start(group_id, prompt, size) for group_id, prompt in prompts.items()]
+            while self._playing:
+                self.work()
         for group in groups:
-            group.trajectories.sort(key=lambda trajectory: trajectory.repetition_id)
+            self.collect_grades(group)
         return groups
 
-    def collect_grades(self) -> None:
-        for trajectory, grade in self._grading:
-            trajectory.grade = grade.result()
-
-    def _play(self, episodes: list[Episode]) -> None:
-        for episode in episodes:
+    def start(self, group_id: str, prompt: Prompt, size: int) -> Group:
+        group = Group(group_id, prompt.problem, prompt.ids, [])
+        self._sizes[group_id], self._grading[group_id] = size, []
+        for episode in (Episode(self._rules, group, repetition) for repetition in range(size)):
             self._playing[episode.name] = episode, episode.play()
             self._advance(episode.name, None)
-        while self._playing:
-            for name, outcome in self._calls.poll(wait=not self._generating):
+        return group
+
+    def work(self, rounds: int | None = None) -> list[Group]:
+        """Go on for so many of the engine's rounds, or until a group ends. Returns those ended."""
+        for _ in range(rounds) if rounds else count():
+            if not self._playing or (self._finished and not rounds):
+                break
+            idle = not (self._generating or self._waiting)
+            for name, outcome in self._calls.poll(wait_s=0.02 if idle else 0):
                 self._advance(name, outcome)
-            for completion in self._engine.poll() if self._generating else ():
-                self._advance(self._generating.pop(completion.id), completion)
+            for name, request in self._waiting:
+                self._generating[request.id] = name, time.perf_counter()
+                self._engine.submit(request)
+            self._waiting.clear()
+            self._deliver(self._engine.poll() if self._generating else [])
+        finished, self._finished = self._finished, []
+        return finished
+
+    def pause(self) -> None:
+        """Leave the engine idle. Episodes keep their tokens, and the next `work` goes on."""
+        if self._generating:
+            self._deliver(cast(Engine, self._engine).abort(list(self._generating)))
+
+    def collect_grades(self, group: Group) -> None:
+        for trajectory, grade in self._grading.pop(group.group_id):
+            trajectory.grade = grade.result()
+
+    def close(self) -> None:
+        """When interrupted, environments may hold containers or connections."""
+        self._calls.end_all({name: pair[0].close for name, pair in self._playing.items()})
+
+    def _deliver(self, completions: list[Completion]) -> None:
+        for completion in completions:
+            name, started = self._generating.pop(completion.id)
+            self._playing[name][0].seconds += time.perf_counter() - started
+            self._advance(name, completion)
 
     def _advance(self, name: str, result: Any) -> None:
         episode, play = self._playing[name]
@@ -55,16 +89,19 @@ class Sampler:
             self._finish(episode)
             return
         if isinstance(wanted, Request):
-            self._engine.submit(wanted)
-            self._generating[wanted.id] = name
+            self._waiting.append((name, wanted))
         else:
             self._calls.start(name, wanted)
 
     def _finish(self, episode: Episode) -> None:
         del self._playing[episode.name]
         self._calls.end(episode.name, episode.close)
-        trajectory = episode.trajectory()
-        episode.group.trajectories.append(trajectory)
+        group, trajectory = episode.group, episode.trajectory()
+        group.trajectories.append(trajectory)
         if self._grader and episode.verdict is None and trajectory.num_turns:
-            grade = self._grader.submit(episode.group.problem, trajectory.last_turn)
-            self._grading.append((trajectory, grade))
+            grade = self._grader.submit(group.problem, trajectory.last_turn)
+            self._grading[group.group_id].append((trajectory, grade))
+        if len(group.trajectories) == self._sizes[group.group_id]:
+            del self._sizes[group.group_id]
+            group.trajectories.sort(key=lambda trajectory: trajectory.repetition_id)
+            self._finished.append(group)

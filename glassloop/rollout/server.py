@@ -88,13 +88,12 @@ class Server:
             pause = min(2 * pause, 5)
         raise ServerError(f"The teacher at {self.url} does not answer ({self._problem}).")
 
-    def score(self, samples: Sequence[tuple[list[int], int]], k: int) -> list[TopK]:
-        """For each list of ids, the opinion on so many of its last tokens."""
+    def score(self, samples: Sequence[tuple[list[int], int]], k: int) -> Callable[[], list[TopK]]:
+        """Ask for the opinion on so many last tokens of each list of ids. The result waits."""
         size = self._config.batch_size
         batches = [samples[start : start + size] for start in range(0, len(samples), size)]
-        return [
-            top for tops in self._pool.map(lambda b: self._score(b, k), batches, 1) for top in tops
-        ]
+        pending = self._pool.map_async(lambda batch: self._score(batch, k), batches, 1)
+        return lambda: [top for tops in pending.get() for top in tops]
 
     def _score(self, samples: Sequence[tuple[list[int], int]], k: int) -> list[TopK]:
         def read(answer: Any) -> list[TopK]:

@@ -6,32 +6,36 @@ from typing import Any
 import torch
 from transformers import GenerationConfig, TopKLogitsWarper, TopPLogitsWarper
 
-from glassloop.rollout.engine import Completion, Request
+from glassloop.rollout.engine import ABORTED, Completion, Request
 
 BATCH_SIZE = 64
 
 
 class TransformersEngine:
-    """Samples from a whole copy of the model, so that ranks need not generate in step."""
+    """Samples from a whole copy of the model, so that ranks need not generate in step.
 
-    def __init__(self, model: Any, tokenizer: Any, device: torch.device) -> None:
+    If `interruptible`, a poll returns once half its batch has ended; the rest is fed again later.
+    """
+
+    def __init__(
+        self, model: Any, tokenizer: Any, device: torch.device, interruptible: bool = False
+    ) -> None:
+        self._interruptible = interruptible
         self.model = model.requires_grad_(False).to(device)
         self.model.generation_config = GenerationConfig()  # no defaults from the model's files
         self._tokenizer = tokenizer
         self._device = device
-        self._waiting: list[Request] = []
+        self._waiting: list[_Draw] = []
         self._asleep = False
 
     def submit(self, request: Request) -> None:
         if self._asleep:
             raise RuntimeError("The engine is asleep and holds no weights: sync it first.")
-        self._waiting.append(request)
+        self._waiting.append(_Draw(request, self._tokenizer, self._device))
 
     def poll(self) -> list[Completion]:
-        batch, self._waiting = self._waiting[:BATCH_SIZE], self._waiting[BATCH_SIZE:]
-        if not batch:
+        if not (draws := self._waiting[:BATCH_SIZE]):
             return []
-        draws = [_Draw(request, self._tokenizer, self._device) for request in batch]
 
         def choose(_: torch.Tensor, logits: torch.Tensor) -> torch.Tensor:
             # `generate` has one random stream for the batch, so we draw and leave it no choice.
@@ -40,24 +44,30 @@ class TransformersEngine:
             return torch.zeros_like(logits).scatter_(1, index, 1.0)
 
         def finished(*_: Any, **__: Any) -> torch.Tensor:
-            return torch.tensor([bool(draw.finish_reason) for draw in draws], device=self._device)
+            ended = torch.tensor([bool(draw.finish_reason) for draw in draws], device=self._device)
+            return ended | (self._interruptible and 2 * ended.sum() >= len(draws))
 
-        width = max(len(request.prompt_ids) for request in batch)
-        padded = [[-1] * (width - len(r.prompt_ids)) + r.prompt_ids for r in batch]
+        contexts = [draw.request.prompt_ids + draw.ids for draw in draws]
+        width = max(map(len, contexts))
+        padded = [[-1] * (width - len(context)) + context for context in contexts]
         ids = torch.tensor(padded, device=self._device)
         self.model.generate(
             input_ids=ids.clamp(min=0),
             attention_mask=(ids >= 0).long(),
-            max_new_tokens=max(request.sampling.max_new_tokens for request in batch),
+            max_new_tokens=max(d.request.sampling.max_new_tokens - len(d.ids) for d in draws),
             do_sample=False,
             use_cache=True,
             logits_processor=[choose],
             stopping_criteria=[finished],
         )
-        return [Completion(d.request.id, d.ids, d.logprobs, d.finish_reason) for d in draws]
+        return self.abort([draw.request.id for draw in draws if draw.finish_reason])
 
-    def abort(self, ids: list[str]) -> None:
-        self._waiting = [request for request in self._waiting if request.id not in ids]
+    def abort(self, ids: list[str]) -> list[Completion]:
+        gone = [draw for draw in self._waiting if draw.request.id in ids]
+        self._waiting = [draw for draw in self._waiting if draw.request.id not in ids]
+        return [
+            Completion(d.request.id, d.ids, d.logprobs, d.finish_reason or ABORTED) for d in gone
+        ]
 
     def sleep(self) -> None:
         self.model.to("cpu")

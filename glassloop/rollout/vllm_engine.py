@@ -18,14 +18,13 @@ _FIXED_ARGS = {
     "model", "dtype", "logprobs_mode", "generation_config", "distributed_executor_backend",
     "tensor_parallel_size", "pipeline_parallel_size", "data_parallel_size",
 }  # fmt: skip
+# A group shares its prompt in whole blocks. This is the least that the CPU's kernels take well.
+CPU_BLOCK = 32
 
 
 def _import_vllm() -> Any:
     os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"  # weights are copied within this process
     os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
-    if not torch.cuda.is_available():
-        # On a CPU, vLLM otherwise compiles a log-prob helper for longer than a step takes.
-        os.environ.setdefault("TORCHDYNAMO_DISABLE", "1")
     import vllm
 
     return vllm
@@ -65,15 +64,18 @@ class VllmEngine:
             "generation_config": "vllm",  # no sampling defaults from the model's files
             "enable_prefix_caching": None,  # on wherever the architecture allows it
         }
+        groups = config.rollout.prompts_per_step + config.rollout.spare_groups
+        samples = (
+            -(-groups // torch.distributed.get_world_size()) * config.rollout.samples_per_prompt
+        )
         if torch.cuda.is_available():
             args["gpu_memory_utilization"] = config.rollout.gpu_memory_utilization
             args["enable_sleep_mode"] = config.rollout.sleep
+            # By default, a batch over 256 may run in waves, and one over 512 has no CUDA graph.
+            if samples > 256:
+                args["max_num_seqs"] = args["max_cudagraph_capture_size"] = min(samples, 1024)
         else:
-            _keep_cpu_weights_loadable()
-            args["enforce_eager"] = True
-            # After part of a prompt, vLLM rewinds a seeded request's generator, as only CUDA's can.
-            args["enable_chunked_prefill"] = False
-            args["kv_cache_memory_bytes"] = _cpu_cache_bytes(config, model_config, dtype, max_len)
+            args |= prepare_for_cpu(model_config, dtype, max_len, samples)
         try:
             with _keeping_variables("LD_PRELOAD", "LOCAL_WORLD_SIZE"):
                 self.llm = self._vllm.LLM(**args | config.rollout.engine_args)
@@ -109,19 +111,23 @@ class VllmEngine:
         self.llm.llm_engine.add_request(request.id, prompt, params)
 
     def poll(self) -> list[Completion]:
-        completions = []
-        for result in self.llm.llm_engine.step():
-            output = result.outputs[0]
-            logprobs = [output.logprobs.logprobs[i] for i in output.logprobs.start_indices]
-            completions.append(
-                Completion(
-                    result.request_id, list(output.token_ids), logprobs, output.finish_reason
-                )
-            )
-        return completions
+        return [_completion(result) for result in self.llm.llm_engine.step()]
 
-    def abort(self, ids: list[str]) -> None:
-        self.llm.llm_engine.abort_request(ids)
+    def abort(self, ids: list[str]) -> list[Completion]:
+        """vLLM's own abort drops the tokens, and streaming them would cost the host every step.
+
+        So the output that it would give an asynchronous client is made from its private state.
+        """
+        from vllm.v1.engine import FinishReason
+
+        engine, wanted = self.llm.llm_engine, set(ids)
+        results = [
+            state.make_request_output([], None, FinishReason.ABORT, None)
+            for state in engine.output_processor.request_states.values()
+            if state.external_req_id in wanted
+        ]
+        engine.abort_request(ids)
+        return [_completion(result) for result in results]
 
     def sleep(self) -> None:
         if not self._asleep:
@@ -142,6 +148,12 @@ class VllmEngine:
 
     def close(self) -> None:
         self.llm.llm_engine.engine_core.shutdown()
+
+
+def _completion(result: Any) -> Completion:
+    (output,) = result.outputs
+    logprobs = [output.logprobs.logprobs[i] for i in output.logprobs.start_indices]
+    return Completion(result.request_id, list(output.token_ids), logprobs, output.finish_reason)
 
 
 def _as_stored(model: Any, weights: Iterable[tuple[str, Any]]) -> Iterator[tuple[str, Any]]:
@@ -182,24 +194,36 @@ def _keep_our_process_group() -> None:
     parallel_state.destroy_distributed_environment = lambda: None
 
 
-def _keep_cpu_weights_loadable() -> None:
-    """Replace the private function by which vLLM repacks linear weights on a CPU.
-
-    A repacked layer cannot be loaded again, and a repacked tied head silently keeps its old values.
-    """
+def prepare_for_cpu(
+    model_config: Any, dtype: torch.dtype, max_len: int, samples: int
+) -> dict[str, Any]:
+    """Replace two of vLLM's private functions, and return the arguments that suit a CPU."""
     from vllm.model_executor.layers import utils
+    from vllm.v1.sample import sampler
 
+    # vLLM would repack each linear weight. Such a layer cannot be loaded again, and a repacked
+    # tied head silently keeps its old values.
     def use_plain_linear(layer: Any, remove_weight: bool) -> None:
         layer.cpu_linear = torch.nn.functional.linear
+        if layer.weight.ndim == 2:  # stored by column, it takes a few rows 2 to 3 times as fast
+            layer.weight.data = layer.weight.data.T.contiguous().T
 
     utils.dispatch_cpu_unquantized_gemm = use_plain_linear
+    # Nobody reads a sampled token's rank, and compiling its count takes longer than a step.
+    sampler.batched_count_greater_than = lambda rows, _: torch.ones(len(rows), dtype=torch.long)
+    return {
+        "enforce_eager": True,
+        "block_size": CPU_BLOCK,
+        # After part of a prompt, vLLM rewinds a seeded request's generator, as only CUDA's can.
+        "enable_chunked_prefill": False,
+        "kv_cache_memory_bytes": _cpu_cache_bytes(model_config, dtype, max_len, samples),
+    }
 
 
-def _cpu_cache_bytes(config: Config, model_config: Any, dtype: torch.dtype, max_len: int) -> int:
+def _cpu_cache_bytes(model_config: Any, dtype: torch.dtype, max_len: int, samples: int) -> int:
     """Room for a step's samples up to 2 GiB, where vLLM would take most of the host's memory."""
     text = model_config.get_text_config()
     heads = getattr(text, "num_key_value_heads", None) or text.num_attention_heads
     width = getattr(text, "head_dim", None) or text.hidden_size // text.num_attention_heads
-    sample = 2 * text.num_hidden_layers * heads * width * dtype.itemsize * (max_len + 128)
-    samples = max(64, config.rollout.prompts_per_step * config.rollout.samples_per_prompt)
+    sample = 2 * text.num_hidden_layers * heads * width * dtype.itemsize * (max_len + CPU_BLOCK)
     return int(max(2 * sample, min(samples * sample, 2 << 30), 64 << 20))

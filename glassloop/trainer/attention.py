@@ -37,19 +37,31 @@ class SharedPrompts:
     def _by_segment(
         self, q: Tensor, k: Tensor, v: Tensor, scale: float, window: int | None, cap: float | None
     ) -> Tensor:
-        """A masked SDPA for each prompt and response, so that no mask spans a whole group."""
+        """An SDPA for each prompt and response, so that no mask spans a whole group."""
+
+        def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+            if q.shape[2] == k.shape[2] and not cap and (window or k.shape[2]) >= k.shape[2]:
+                found = F.scaled_dot_product_attention(
+                    q, k, v, is_causal=True, scale=scale, enable_gqa=True
+                )
+            else:
+                mask = self._causal_mask(q, k.shape[2], window)
+                found = _dense_attention(q, k, v, mask, scale, cap)
+            return found.transpose(1, 2)
+
         segments = zip(*(x.split(self._sizes, dim=2) for x in (q, k, v)), strict=True)
         outputs = []
-        for _, responses in self._rows:
-            prompt_q, prompt_k, prompt_v = next(segments)
-            parts = [(prompt_q, prompt_k, prompt_v)]
-            for size in responses:
-                q, k, v = next(segments)
+        for prompt_size, responses in self._rows:
+            prompt = next(segments)
+            outputs.append(attend(*prompt))
+            for size, own in zip(responses, segments, strict=False):
                 if size:
-                    parts.append((q, torch.cat([prompt_k, k], 2), torch.cat([prompt_v, v], 2)))
-            for q, k, v in parts:
-                mask = self._causal_mask(q, k.shape[2], window)
-                outputs.append(_dense_attention(q, k, v, mask, scale, cap).transpose(1, 2))
+                    keys = [torch.cat(pair, 2) for pair in zip(prompt[1:], own[1:], strict=True)]
+                    # The causal kernel skips half its tiles, which pays for the prompt's queries.
+                    queries = (
+                        torch.cat([prompt[0], own[0]], 2) if size > 2 * prompt_size else own[0]
+                    )
+                    outputs.append(attend(queries, *keys)[:, -size:])
         return torch.cat(outputs, dim=1)
 
     def _causal_mask(self, q: Tensor, keys: int, window: int | None) -> Tensor:
@@ -116,6 +128,7 @@ def _window(config: Any, layer: int, passed: bool) -> int | None:
     return getattr(config, "sliding_window", None) or None
 
 
+@torch.compiler.disable  # a compiled layer would otherwise be traced anew for each layout
 def _attention(
     module: Any,
     query: Tensor,

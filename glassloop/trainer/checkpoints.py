@@ -2,7 +2,7 @@
 
 import json
 import shutil
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -24,6 +24,7 @@ class State:
     ranks: int
     zero_stage: int
     validated: bool = True  # false if the step's validation is still to be run
+    carried: Sequence[int] = ()  # the rows of unfinished groups, which are sampled afresh
     format_version: int = FORMAT_VERSION
 
 

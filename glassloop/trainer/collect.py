@@ -1,51 +1,88 @@
-"""A step's groups, sampled and graded over all ranks. Every rank ends up with all of them."""
+"""Which groups a step trains or validates on."""
 
-from collections.abc import Mapping
+from contextlib import closing
+from itertools import count
 from math import ceil
 
 from glassloop.advantages import has_signal
-from glassloop.configs.schema import Config
-from glassloop.rollout.codec import Prompt
-from glassloop.rollout.engine import Generator, Sampling
+from glassloop.rollout.engine import Sampling
 from glassloop.rollout.envs.loading import is_users_own
-from glassloop.rollout.episode import Rules
 from glassloop.rollout.off_policy import as_off_policy, from_data, is_on_policy
-from glassloop.rollout.sampler import Sampler
 from glassloop.trainer.clock import Clock
+from glassloop.trainer.pool import Pool
 from glassloop.trainer.run import Run
 from glassloop.trainer.teachers.base import Teacher
 from glassloop.trajectory import Grade, Group
 
 
-def training_groups(run: Run, teacher: Teacher | None, step: int, clock: Clock) -> list[Group]:
-    """`prompts_per_step` groups to train on, and any others that refills left `discarded`."""
-    rollout = run.config.rollout
-    sampling = Sampling(
-        rollout.max_new_tokens,
-        rollout.temperature,
-        rollout.top_p,
-        max(rollout.top_k or 0, 0),
-        tuple(rollout.stop),
-        run.inputs.codec.stop_ids,
-    )
-    if teacher and not is_on_policy(step, run.config.objective.on_policy_fraction):
-        return _off_policy_groups(run, teacher, sampling, step, clock)
-    groups: list[Group] = []
-    count = wanted = rollout.prompts_per_step
-    for _ in range(1 + rollout.max_refills):
-        prompts = _next_prompts(run, step, count, len(groups))
-        groups += _collect(run, prompts, rollout.samples_per_prompt, sampling, step - 1, clock)
-        useful = sum(map(has_signal, groups))
-        if useful >= wanted:
-            break
-        # Enough to fill the gap if groups stay useful at the rate seen so far.
-        count = min(wanted, ceil((wanted - useful) * len(groups) / max(useful, 1)))
-    for group in sorted(groups, key=has_signal, reverse=True)[wanted:]:
-        group.discarded = True
-    return groups
+class Collector:
+    """Training's groups, step after step. With carry-over, some are open between the steps."""
+
+    def __init__(self, run: Run, teacher: Teacher | None) -> None:
+        self._run, self._teacher, rollout = run, teacher, run.config.rollout
+        self._sampling = Sampling(
+            rollout.max_new_tokens,
+            rollout.temperature,
+            rollout.top_p,
+            max(rollout.top_k or 0, 0),
+            tuple(rollout.stop),
+            run.inputs.codec.stop_ids,
+        )
+        self._pool = Pool(run, self._sampling, rollout.samples_per_prompt, teacher)
+        self._rows: dict[str, int] = {}  # of the open groups
+
+    @property
+    def carried(self) -> list[int]:
+        """The rows that have been taken from the data's order, but not trained on."""
+        return [*self._rows.values(), *self._run.order.returned]
+
+    def groups(self, step: int, clock: Clock) -> list[Group]:
+        """`prompts_per_step` groups to train on, and any others that refills left `discarded`."""
+        config = self._run.config
+        if self._teacher and not is_on_policy(step, config.objective.on_policy_fraction):
+            return self._off_policy(self._teacher, step, clock)
+        # The last step finishes all that was begun, so that no group is lost for being slow.
+        spare = config.rollout.spare_groups if step < config.train.steps else 0
+        groups: list[Group] = []
+        names = (f"{step}-{number}" for number in count())
+        asked = wanted = config.rollout.prompts_per_step
+        for _ in range(1 + config.rollout.max_refills):
+            rows = self._run.order.take(asked + spare - len(self._rows))
+            new = {next(names): row for row in rows}
+            prompts = {name: self._run.inputs.train[row] for name, row in new.items()}
+            groups += _scored(self._run, self._pool.take(prompts, asked, step - 1, clock))
+            self._rows = {k: row for k, row in (self._rows | new).items() if k in self._pool.open}
+            useful = sum(map(has_signal, groups))
+            if useful >= wanted:
+                break
+            # Enough to fill the gap if groups stay useful at the rate seen so far.
+            asked = min(wanted, ceil((wanted - useful) * len(groups) / max(useful, 1)))
+        for group in sorted(groups, key=has_signal, reverse=True)[wanted:]:
+            group.discarded = True
+        return groups
+
+    def close(self) -> None:
+        self._pool.close()
+
+    def _off_policy(self, teacher: Teacher, step: int, clock: Clock) -> list[Group]:
+        run = self._run
+        rollout, codec = run.config.rollout, run.inputs.codec
+        rows = enumerate(run.order.take(rollout.prompts_per_step))
+        prompts = {f"{step}-{number}": run.inputs.train[row] for number, row in rows}
+        if run.inputs.completions == "data":
+            limit = rollout.max_new_tokens
+            return [from_data(key, prompt, codec, limit) for key, prompt in prompts.items()]
+        if rollout.sleep:
+            run.engine.sleep()
+        with (
+            teacher.writing() as writer,
+            closing(Pool(run, self._sampling, rollout.samples_per_prompt, None, writer)) as pool,
+        ):
+            groups = pool.take(prompts, len(prompts), -1, clock)
+        return [as_off_policy(group, codec) for group in groups]
 
 
-def validation_groups(run: Run, step: int, clock: Clock) -> list[Group]:
+def validation_groups(run: Run, teacher: Teacher | None, step: int) -> list[Group]:
     rollout, settings = run.config.rollout, run.config.eval
     temperature = settings.temperature
     if temperature is None:
@@ -58,66 +95,21 @@ def validation_groups(run: Run, step: int, clock: Clock) -> list[Group]:
         stop_ids=run.inputs.codec.stop_ids,
     )
     prompts = {f"eval-{step}-{number}": prompt for number, prompt in enumerate(run.inputs.eval)}
-    groups = _collect(run, prompts, settings.samples_per_prompt, sampling, step, clock)
+    with closing(Pool(run, sampling, settings.samples_per_prompt, teacher)) as pool:
+        groups = _scored(run, pool.take(prompts, len(prompts), step, Clock(run.cluster)))
     for group in groups:
         for trajectory in group.trajectories:
             trajectory.reward = trajectory.grade.score  # penalties shape training alone
     return groups
 
 
-def _next_prompts(run: Run, step: int, count: int, taken: int = 0) -> dict[str, Prompt]:
-    rows = enumerate(run.order.take(count), taken)
-    return {f"{step}-{number}": run.inputs.train[row] for number, row in rows}
-
-
-def _off_policy_groups(
-    run: Run, teacher: Teacher, sampling: Sampling, step: int, clock: Clock
-) -> list[Group]:
-    rollout, codec = run.config.rollout, run.inputs.codec
-    prompts = _next_prompts(run, step, rollout.prompts_per_step)
-    if run.inputs.completions == "data":
-        limit = rollout.max_new_tokens
-        return [from_data(key, prompt, codec, limit) for key, prompt in prompts.items()]
-    if rollout.sleep:
-        run.engine.sleep()
-    with teacher.writing() as writer:
-        groups = _collect(run, prompts, rollout.samples_per_prompt, sampling, -1, clock, writer)
-    return [as_off_policy(group, codec) for group in groups]
-
-
-def _collect(
-    run: Run,
-    prompts: Mapping[str, Prompt],
-    count: int,
-    sampling: Sampling,
-    policy_version: int,
-    clock: Clock,
-    writer: Generator | None = None,
-) -> list[Group]:
-    """The student's episodes; or those of another `writer`, which are not graded."""
-    cluster, inputs = run.cluster, run.inputs
-    rules = Rules(run.config, inputs.codec, inputs.envs, sampling, inputs.max_len, policy_version)
-    sampler = Sampler(writer or run.engine, rules, None if writer else inputs.grader)
-    mine = dict(list(prompts.items())[cluster.rank :: cluster.size])
-    groups: list[Group] = []
-    with clock("gen"):
-        cluster.gather_or_raise(lambda: groups.extend(sampler.sample(mine, count)))
-    with clock("reward"):
-        sampler.collect_grades()
-    shares = cluster.gather({group.group_id: group.trajectories for group in groups})
-    sampled = {group_id: found for share in shares for group_id, found in share.items()}
-    groups = [
-        Group(key, prompt.problem, prompt.ids, sampled[key]) for key, prompt in prompts.items()
-    ]
-    if is_users_own(run.config.rollout.env) and inputs.grader is None:
-        _score_unrewarded(groups, run.config)
-    return groups
-
-
-def _score_unrewarded(groups: list[Group], config: Config) -> None:
+def _scored(run: Run, groups: list[Group]) -> list[Group]:
     """An environment may reward success alone. Left unscored, failures would not count at all."""
     samples = [trajectory for group in groups for trajectory in group.trajectories]
-    if not config.objective.distill_weight or any(t.grade.score is not None for t in samples):
+    if run.inputs.grader or not is_users_own(run.config.rollout.env):
+        return groups
+    if not run.config.objective.distill_weight or any(t.grade.score is not None for t in samples):
         for trajectory in samples:
             if trajectory.grade == Grade():
                 trajectory.grade = Grade(0.0, correct=False)
+    return groups

@@ -1,4 +1,4 @@
-"""A student against a teacher at each position, as pure functions. S and T are log-probs."""
+"""A student against a teacher at each position, as pure functions of [tokens, vocabulary] rows."""
 
 import math
 from collections.abc import Callable
@@ -14,6 +14,14 @@ from glassloop.trajectory import TEACHER_COLUMNS
 IMPOSSIBLE = -1e4  # a log-prob whose probability is 0, yet keeps 0 x log 0 finite
 
 
+class Distribution(NamedTuple):
+    logp: Tensor
+    p: Tensor
+
+    def entropy(self) -> Tensor:
+        return -(self.p * self.logp).sum(-1)
+
+
 class TopTokens(NamedTuple):
     """All that a server tells."""
 
@@ -24,28 +32,39 @@ class TopTokens(NamedTuple):
 
 # A teacher's logits, or its top tokens, for a chunk of a micro-batch's response tokens.
 Opinion = Callable[[slice], Tensor | TopTokens]
+# The same entries of both sides' log-probs, as two distributions; from the student's log-probs.
+Restriction = Callable[[Tensor], list[Tensor]]
 
 
-def log_softmax(logits: Tensor, temperature: float) -> Tensor:
+@dataclass(frozen=True)
+class Comparison:
+    """One micro-batch's teacher."""
+
+    opinion: Opinion
+    config: ObjectiveConfig
+    overlap_k: int
+
+
+def distribution(logits: Tensor, temperature: float) -> Distribution:
     logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
-    return (logits if temperature == 1 else logits / temperature).log_softmax(-1)
+    logp = (logits if temperature == 1 else logits / temperature).log_softmax(-1)
+    return _from_log(logp.clamp_(min=IMPOSSIBLE))
 
 
-def kl(p: Tensor, q: Tensor) -> Tensor:
-    return (p.exp() * (p - q)).sum(-1)
+def generalised_jsd(s: Distribution, t: Distribution, beta: float) -> tuple[Tensor, Tensor]:
+    """b KL(T, M) + (1 - b) KL(S, M) with M = bT + (1 - b)S. At the ends, where it is 0, a KL.
 
-
-def entropy_of(p: Tensor) -> Tensor:
-    return -(p.exp() * p.clamp(min=IMPOSSIBLE)).sum(-1)
-
-
-def generalised_jsd(s: Tensor, t: Tensor, beta: float) -> Tensor:
-    """b KL(T, M) + (1 - b) KL(S, M) with M = bT + (1 - b)S. At the ends, where it is 0, a KL."""
-    if beta in (0, 1):
-        return kl(s, t) if beta else kl(t, s)
+    Also its gradient at log S, less a multiple of S, which cannot matter while S sums to 1.
+    """
+    if beta == 0:
+        return (t.logp - s.logp).mul_(t.p).sum(-1), -t.p
+    if beta == 1:
+        gradient = (s.logp - t.logp).mul_(s.p)
+        return gradient.sum(-1), gradient
     # M is the distribution that minimises this sum, so no gradient flows through it.
-    m = torch.logaddexp(t + math.log(beta), s.detach() + math.log1p(-beta))
-    return beta * kl(t, m) + (1 - beta) * kl(s, m)
+    m = torch.lerp(s.p, t.p, beta).clamp_(min=torch.finfo(s.p.dtype).tiny).log_()
+    gradient = (s.logp - m).mul_(s.p).mul_(1 - beta)
+    return gradient.sum(-1) - beta * m.sub_(t.logp).mul_(t.p).sum(-1), gradient
 
 
 def buckets(top: Tensor, tail: bool) -> Tensor:
@@ -56,75 +75,85 @@ def buckets(top: Tensor, tail: bool) -> Tensor:
     return torch.cat([top, rest], -1)
 
 
-@dataclass(frozen=True)
-class Comparison:
-    """One micro-batch's teacher. Its methods take the student's logits for the chunk `at`."""
+def compare(
+    s: Distribution,
+    teacher: Tensor | TopTokens,
+    targets: Tensor,
+    config: ObjectiveConfig,
+    overlap_k: int,
+) -> tuple[list[Tensor], Tensor]:
+    """The TEACHER_COLUMNS, and the divergence's gradient at the student's log-probs."""
+    width = s.logp.shape[1]
+    k = min(overlap_k, width)
+    loss_k = config.top_k or k
+    ours = _top(s.logp, max(k, loss_k))
+    if isinstance(teacher, TopTokens):
+        own, theirs, t = teacher.logprobs, (teacher.top_ids, teacher.top_logprobs), None
+    else:
+        t = distribution(teacher, config.temperature)
+        own, theirs = _sampled(t.logp, targets), _top(t.logp, max(k, loss_k))
 
-    opinion: Opinion
-    config: ObjectiveConfig
-    overlap_k: int
+    def on_top(student: Tensor) -> list[Tensor]:
+        if t is None or config.top_k_ids == "teacher":
+            return _paired(student, theirs[0][:, :loss_k], theirs[1][:, :loss_k])
+        ids = ours[0][:, :loss_k]
+        return _paired(t.logp, ids, student.gather(1, ids))[::-1]
 
-    def divergence(self, logits: Tensor, targets: Tensor, at: slice) -> Tensor:
-        return self._divergence(*self._sides(logits, at), targets)
+    def in_buckets(student: Tensor) -> list[Tensor]:
+        return [buckets(side, config.top_k_tail) for side in on_top(student)]
 
-    def columns(self, logits: Tensor, targets: Tensor, at: slice) -> Tensor:
-        """[TEACHER_COLUMNS, tokens]. Only the divergence has a gradient."""
-        s, t = self._sides(logits, at)
-        divergence, s = self._divergence(s, t, targets), s.detach()
-        k = min(self.overlap_k, s.shape[1])
-        theirs, ours = _top(t, k)[0], s.topk(k).indices
-        chosen = torch.zeros_like(s, dtype=torch.bool).scatter_(1, ours, True)
-        shared = chosen.gather(1, theirs.clamp(max=s.shape[1] - 1)) & (theirs < s.shape[1])
-        # A server's KLs and entropy are those of its top tokens and the rest: lower bounds.
-        if isinstance(t, TopTokens):
-            whole = [buckets(top, tail=True) for top in _paired(s, t.top_ids, t.top_logprobs)]
-        else:
-            whole = _shared_vocabulary(s, t)
-        own = _sampled(t, targets)
-        found = {
-            "divergence": divergence,
-            "teacher_logprobs": own,
-            "teacher_gap": own - _sampled(s, targets),
-            "topk_overlap": shared.sum(-1) / k,
-            "teacher_topk_mass": self._top_k(s, t, self.config.top_k or k)[1].exp().sum(-1),
-            "forward_kl": kl(whole[1], whole[0]),
-            "reverse_kl": kl(whole[0], whole[1]),
-            "teacher_entropy": entropy_of(whole[1] if isinstance(t, TopTokens) else t),
-            "student_entropy": entropy_of(s),
-        }
-        return torch.stack([found[name] for name in TEACHER_COLUMNS])
+    def in_common(student: Tensor) -> list[Tensor]:
+        if t is None:  # a server's top tokens and the rest: its KLs and entropy are lower bounds
+            return [buckets(side, tail=True) for side in _paired(student, *theirs)]
+        # Heads are padded to different widths. Both are renormalised on the ids that they share.
+        shared = min(width, t.logp.shape[1])
+        return [buckets(side[:, :shared], tail=False) for side in (student, t.logp)]
 
-    def _sides(self, logits: Tensor, at: slice) -> tuple[Tensor, Tensor | TopTokens]:
-        def logprobs(logits: Tensor) -> Tensor:
-            return log_softmax(logits, self.config.temperature).clamp(min=IMPOSSIBLE)
+    alike = t is not None and t.logp.shape[1] == width
+    whole = [s, t] if t is not None and alike else [_from_log(x) for x in in_common(s.logp)]
+    gap = own - _sampled(s.logp, targets)
+    if config.distill_estimator == "sampled":
+        # Its value is cur - tea, and its gradient that of stopgrad(cur - tea) x cur.
+        divergence = -gap.nan_to_num()
+        gradient = torch.zeros_like(s.p).scatter_(1, targets[:, None], divergence[:, None])
+    elif config.top_k or t is None:
+        divergence, gradient = _restricted_jsd(s, in_buckets, config.beta)
+    elif alike:
+        divergence, gradient = generalised_jsd(s, t, config.beta)
+    else:
+        divergence, gradient = _restricted_jsd(s, in_common, config.beta)
 
-        teacher = self.opinion(at)
-        return logprobs(logits), teacher if isinstance(teacher, TopTokens) else logprobs(teacher)
-
-    def _divergence(self, s: Tensor, t: Tensor | TopTokens, targets: Tensor) -> Tensor:
-        config = self.config
-        if config.distill_estimator == "sampled":
-            # Its value is cur - tea, and its gradient that of stopgrad(cur - tea) x cur.
-            cur = _sampled(s, targets)
-            return (cur.detach() - _sampled(t, targets)).nan_to_num() * (1 + (cur - cur.detach()))
-        if config.top_k is None and not isinstance(t, TopTokens):
-            sides = _shared_vocabulary(s, t)
-        else:
-            top = self._top_k(s, t, config.top_k or self.overlap_k)
-            sides = [buckets(side, config.top_k_tail) for side in top]
-        return generalised_jsd(sides[0], sides[1], config.beta)
-
-    def _top_k(self, s: Tensor, t: Tensor | TopTokens, k: int) -> list[Tensor]:
-        """Both sides' log-probs on the k tokens of `top_k_ids`."""
-        if self.config.top_k_ids == "student" and not isinstance(t, TopTokens):
-            return _paired(t, *_top(s, k))[::-1]
-        return _paired(s, *_top(t, k))
+    chosen, ids = torch.zeros_like(s.p, dtype=torch.bool), theirs[0][:, :k]
+    both = chosen.scatter_(1, ours[0][:, :k], True).gather(1, ids.clamp(max=width - 1))
+    log_ratio = whole[0].logp - whole[1].logp
+    found = {
+        "divergence": divergence,
+        "teacher_logprobs": own,
+        "teacher_gap": gap,
+        "topk_overlap": (both & (ids < width)).sum(-1) / k,
+        "teacher_topk_mass": on_top(s.logp)[1].exp().sum(-1),
+        "forward_kl": -(whole[1].p * log_ratio).sum(-1),
+        "reverse_kl": log_ratio.mul_(whole[0].p).sum(-1),
+        "teacher_entropy": (whole[1] if t is None else t).entropy(),
+        "student_entropy": s.entropy(),
+    }
+    return [found[name] for name in TEACHER_COLUMNS], gradient
 
 
-def _top(side: Tensor | TopTokens, k: int) -> tuple[Tensor, Tensor]:
-    if isinstance(side, TopTokens):
-        return side.top_ids[:, :k], side.top_logprobs[:, :k]
-    values, ids = side.topk(min(k, side.shape[1]))
+def _restricted_jsd(s: Distribution, restrict: Restriction, beta: float) -> tuple[Tensor, Tensor]:
+    student, backward, teacher = torch.func.vjp(  # type: ignore[misc]
+        lambda logp: tuple(restrict(logp)), s.logp, has_aux=True
+    )
+    divergence, gradient = generalised_jsd(_from_log(student), _from_log(teacher), beta)
+    return divergence, backward(gradient)[0]
+
+
+def _from_log(logp: Tensor) -> Distribution:
+    return Distribution(logp, logp.exp())
+
+
+def _top(logp: Tensor, k: int) -> tuple[Tensor, Tensor]:
+    values, ids = logp.topk(min(k, logp.shape[1]))
     return ids, values
 
 
@@ -135,17 +164,8 @@ def _paired(other: Tensor, ids: Tensor, own: Tensor) -> list[Tensor]:
     return [side.masked_fill(absent, IMPOSSIBLE) for side in (found, own)]
 
 
-def _shared_vocabulary(s: Tensor, t: Tensor) -> list[Tensor]:
-    """Heads are padded to different widths. Both are renormalised on the ids that they share."""
-    width = min(s.shape[1], t.shape[1])
-    return [side if side.shape[1] == width else side[:, :width].log_softmax(-1) for side in (s, t)]
-
-
-def _sampled(side: Tensor | TopTokens, targets: Tensor) -> Tensor:
+def _sampled(logp: Tensor, targets: Tensor) -> Tensor:
     """The log-prob of each sampled token; NaN for one that this head lacks."""
-    if isinstance(side, TopTokens):
-        return side.logprobs
-    absent = targets >= side.shape[1]
-    return side.gather(1, targets.masked_fill(absent, 0)[:, None])[:, 0].masked_fill(
-        absent, math.nan
-    )
+    absent = targets >= logp.shape[1]
+    found = logp.gather(1, targets.masked_fill(absent, 0)[:, None])[:, 0]
+    return found.masked_fill(absent, math.nan)

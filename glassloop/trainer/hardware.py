@@ -11,19 +11,30 @@ import torch
 
 from glassloop.trainer.clock import Clock
 from glassloop.trainer.cluster import Cluster
+from glassloop.trainer.packing import Work
 
 # Dense bfloat16 FLOP/s by NVIDIA's data sheets. The first name that matches counts.
 _PEAKS = {"NVL": 835e12, "H100 PCIe": 756e12, "H100": 989e12, "H200": 989e12, "A100": 312e12}
 
 
-def forward_flops(model: Any) -> Callable[[int, int], int]:
-    """A forward pass's FLOPs, from its tokens and attended pairs. Backward costs twice that."""
+def forward_flops(model: Any) -> Callable[[Work], int]:
+    """A forward pass's FLOPs. Backward costs twice that. Looking up an embedding costs none."""
     config = model.config.get_text_config()
-    parameters = sum(p.numel() for _, p in model.named_parameters(remove_duplicate=False))
+    head = model.get_output_embeddings().weight.numel()
+    chosen = getattr(config, "num_experts_per_tok", None) or 1
+    layers = sum(
+        # transformers stacks a layer's experts in one tensor, and a token visits only some.
+        parameter[0].numel() * chosen if name.endswith(".experts") else parameter.numel()
+        for name, module in model.base_model.named_modules()
+        if not isinstance(module, torch.nn.Embedding)
+        for parameter in module.parameters(recurse=False)
+    )
     heads = getattr(config, "num_attention_heads", 0)
     width = heads * config.head_dim if getattr(config, "head_dim", None) else config.hidden_size
     attention = config.num_hidden_layers * width if heads else 0
-    return lambda tokens, pairs: 2 * (parameters * tokens + attention * pairs)
+    return lambda work: int(
+        2 * (layers * work.fed + head * work.predicted + attention * work.pairs)
+    )
 
 
 def peak_flops(device: torch.device, dtype: torch.dtype) -> float:

@@ -1,115 +1,184 @@
-"""The output head, run in chunks so that the logits of a whole batch never exist."""
+"""The output head, in chunks: a whole batch's logits never exist, and a chunk's are made once.
 
-from collections.abc import Iterator
+A chunk's gradient is taken in the forward pass, while its logits are at hand.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
-from glassloop.trainer.divergence import Comparison, entropy_of, log_softmax
-from glassloop.trajectory import TEACHER_COLUMNS
+from glassloop.trainer.divergence import Comparison, TopTokens
+from glassloop.trainer.readout import column_names, read_logits
+
+# A CPU reads a chunk in blocks of about this many logits a thread, which stay in its cache.
+BLOCK = 2**18
 
 
-def read_logits(
-    logits: Tensor, targets: Tensor, temperature: float, teacher: Comparison | None, at: slice
-) -> tuple[Tensor, ...]:
-    """The targets' log-probs, the entropy and any comparison, from [tokens, vocabulary] logits."""
-    compared = [teacher.columns(logits, targets, at)] if teacher else []
-    logprobs = log_softmax(logits, temperature)
-    return logprobs.gather(1, targets[:, None])[:, 0], entropy_of(logprobs), *compared
+@dataclass(frozen=True)
+class Loss:
+    """A micro-batch's loss as a function of its columns."""
+
+    of: Callable[[dict[str, Tensor]], Tensor]
+    reads: tuple[str, ...] = ("logprobs",)  # the columns at which it has a gradient
+    by_token: bool = True  # whether a token's gradient depends on that token's columns alone
 
 
-def linear_logits(hidden: Tensor, weight: Tensor, bias: Tensor | None, cap: float | None) -> Tensor:
-    logits = F.linear(hidden, weight, bias)
-    return cap * torch.tanh(logits / cap) if cap else logits
+class Logits:
+    """The logits of one chunk after another, in the same memory. No weight: `states` are logits."""
+
+    def __init__(
+        self, states: Tensor, weight: Tensor | None, bias: Tensor | None, softcap: float | None
+    ) -> None:
+        self._states, self._weight, self._bias, self._softcap = states, weight, bias, softcap
+        self._buffer = states.new_empty(0, states.shape[1] if weight is None else len(weight))
+
+    def __call__(self, at: slice) -> Tensor:
+        states = self._states[at]
+        if len(self._buffer) < len(states):
+            self._buffer = states.new_empty(len(states), self._buffer.shape[1])
+        logits = self._buffer[: len(states)]
+        if self._weight is None:
+            return logits.copy_(states)
+        if self._bias is None:
+            torch.mm(states, self._weight.T, out=logits)
+        else:
+            torch.addmm(self._bias, states, self._weight.T, out=logits)
+        return logits.div_(self._softcap).tanh_().mul_(self._softcap) if self._softcap else logits
 
 
 class ChunkedHead(nn.Module):
-    """Holds the model's own head weights, so that ZeRO 3 gathers them once for all chunks."""
+    """Holds the model's own head weights, so that ZeRO 3 gathers them once for all chunks.
 
-    def __init__(self, linear: nn.Linear, softcap: float | None, chunk: int) -> None:
+    Without a `linear`, it is given logits that the model made itself.
+    """
+
+    def __init__(self, linear: nn.Linear | None, softcap: float | None, chunk: int) -> None:
         super().__init__()
-        self.weight, self.bias = linear.weight, linear.bias
+        self.weight: Tensor | None = None if linear is None else linear.weight
+        self.bias: Tensor | None = None if linear is None else linear.bias
         self.softcap, self.chunk = softcap, chunk
+        self.read = read_logits
 
     def forward(
         self,
-        hidden: Tensor,
+        states: Tensor,
         targets: Tensor | None,
         temperature: float = 1.0,
         teacher: Comparison | None = None,
+        loss: Loss | None = None,
     ) -> tuple[Any, ...]:
-        """As `read_logits`. Without targets, what a student needs to run this head itself."""
-        if targets is None:  # detached, the weights outlive ZeRO 3's release of them
-            return hidden, self.weight.detach(), None if self.bias is None else self.bias.detach()
-        return _Chunked.apply(hidden, self.weight, self.bias, targets, temperature, teacher, self)
+        """[columns, tokens], and the loss, which alone has a gradient.
 
-    def chunks(self, hidden: Tensor) -> Iterator[tuple[slice, Tensor]]:
-        for start in range(0, len(hidden), self.chunk):
-            at = slice(start, start + self.chunk)
-            yield at, linear_logits(hidden[at], self.weight, self.bias, self.softcap)
+        Without targets, what `Logits` needs. Detached, the weights outlive ZeRO 3's release.
+        """
+        if targets is None:
+            return states, *(None if x is None else x.detach() for x in (self.weight, self.bias))
+        with torch.no_grad():
+            sweep = _Sweep(self, states, targets, temperature, teacher)
+            chunks = [slice(i, i + self.chunk) for i in range(0, len(states), self.chunk)]
+            if loss is None or not loss.by_token:
+                for at in chunks:
+                    sweep.read(at, ())
+            if loss is None:
+                return sweep.columns, None
+            value, gradients = sweep.differentiate(chunks, loss)
+        return sweep.columns, _Known.apply(value, gradients, states, self.weight, self.bias)
 
 
-class _Chunked(torch.autograd.Function):
-    """Keeps only the hidden states, and computes each chunk's logits again for the gradient."""
+class _Sweep:
+    """One micro-batch's way through the head."""
 
-    @staticmethod
-    def forward(
-        ctx: Any,
-        hidden: Tensor,
-        weight: Tensor,
-        bias: Tensor | None,
+    def __init__(
+        self,
+        head: ChunkedHead,
+        states: Tensor,
         targets: Tensor,
         temperature: float,
         teacher: Comparison | None,
-        head: ChunkedHead,
-    ) -> tuple[Tensor, ...]:
-        # Made up front: small results kept between the chunks' buffers would fragment the heap.
-        shapes = [(), (), *([(len(TEACHER_COLUMNS),)] if teacher else [])]
-        dtype = torch.promote_types(hidden.dtype, torch.float32)
-        found = tuple(hidden.new_empty((*shape, len(hidden)), dtype=dtype) for shape in shapes)
-        for at, logits in head.chunks(hidden):
-            parts = read_logits(logits, targets[at], temperature, teacher, at)
-            for whole, part in zip(found, parts, strict=True):
-                whole[..., at] = part
-        ctx.head, ctx.temperature, ctx.teacher = head, temperature, teacher
-        ctx.save_for_backward(hidden, targets, found[1])
-        ctx.set_materialize_grads(False)
-        return found
+    ) -> None:
+        self._head, self._states, self._targets = head, states, targets
+        self._temperature, self._teacher = temperature, teacher
+        self._logits = Logits(states, head.weight, head.bias, head.softcap)
+        self._names = column_names(teacher is not None)
+        exact = torch.promote_types(states.dtype, torch.float32)
+        self.columns = states.new_zeros(len(self._names), len(states), dtype=exact)
+
+    def read(self, at: slice, sloped: tuple[str, ...]) -> list[Tensor]:
+        """Fill in the chunk's columns, and return the slopes of those that are named."""
+        head, logits, targets = self._head, self._logits(at), self._targets[at]
+        opinion = self._teacher.opinion(at) if self._teacher else None
+        slopes = [torch.empty_like(logits) if i else logits for i in range(len(sloped))]
+        size = len(logits)
+        if logits.is_cpu:
+            size = max(1, BLOCK // logits.shape[1]) * torch.get_num_threads()
+        for start in range(0, len(logits), size):
+            rows = slice(start, start + size)
+            self.columns[:, at][:, rows] = head.read(
+                logits[rows],
+                targets[rows],
+                self._temperature,
+                head.softcap,
+                self._teacher,
+                _rows_of(opinion, rows),
+                {name: slope[rows] for name, slope in zip(sloped, slopes, strict=True)},
+            )
+        return slopes
+
+    def differentiate(self, chunks: list[slice], loss: Loss) -> tuple[Tensor, list[Tensor | None]]:
+        """The loss, and its gradients at the states, the weight and the bias."""
+        states, weight, exact = self._states, self._head.weight, self.columns.dtype
+        d_states = torch.empty_like(states)
+        d_weight, d_bias = (
+            None if x is None else torch.zeros_like(x, dtype=exact)
+            for x in (weight, self._head.bias)
+        )
+        sloped = tuple(name for name in loss.reads if name in self._names)
+        for at in chunks:
+            d_logits, *others = self.read(at, sloped)
+            value, (pull, *other_pulls) = self._pulls(loss, sloped)
+            d_logits *= pull[at, None]
+            for slope, pull in zip(others, other_pulls, strict=True):
+                d_logits.addcmul_(slope, pull[at, None])
+            if d_bias is not None:
+                d_bias += d_logits.sum(0, dtype=exact)
+            if weight is None or d_weight is None:
+                d_states[at] = d_logits
+                continue
+            torch.mm(d_logits, weight, out=d_states[at])
+            if weight.dtype == exact:
+                d_weight.addmm_(d_logits.T, states[at])
+            else:
+                d_weight += d_logits.T @ states[at]
+        return value, [d_states, d_weight, d_bias]
+
+    def _pulls(self, loss: Loss, names: tuple[str, ...]) -> tuple[Tensor, tuple[Tensor, ...]]:
+        """The loss and its gradient at these columns, which is right for the tokens read so far."""
+        columns = dict(zip(self._names, self.columns.clone(), strict=True))
+        with torch.enable_grad():
+            leaves = {name: columns[name].detach().requires_grad_() for name in names}
+            value = loss.of(columns | leaves)
+        pulls = torch.autograd.grad(value, list(leaves.values()), materialize_grads=True)
+        return value.detach(), pulls
+
+
+class _Known(torch.autograd.Function):
+    """Joins to the graph a value whose gradients at `inputs` are already known."""
+
+    @staticmethod
+    def forward(ctx: Any, value: Tensor, gradients: list[Tensor | None], *inputs: Any) -> Tensor:
+        ctx.gradients = gradients
+        return value.clone()
 
     @staticmethod
     def backward(ctx: Any, *grads: Any) -> tuple[Tensor | None, ...]:
-        hidden, targets, entropy = ctx.saved_tensors
-        head, weight = ctx.head, ctx.head.weight
-        d_logprobs = torch.zeros_like(entropy) if grads[0] is None else grads[0]
-        d_entropy, d_compared = grads[1], grads[2] if ctx.teacher else None
-        d_hidden = torch.empty_like(hidden)
-        d_weight = torch.zeros_like(weight, dtype=entropy.dtype)  # summed in at least float32
-        d_bias = None if head.bias is None else torch.zeros_like(head.bias, dtype=entropy.dtype)
+        gradients, ctx.gradients = ctx.gradients, None
+        return None, None, *(None if x is None else x.mul_(grads[0]) for x in gradients)
 
-        for at, logits in head.chunks(hidden):
-            logprobs = log_softmax(logits, ctx.temperature)
-            # d logp_y / dz = onehot(y) - p, and dH / dz = -p (logp + H), for z = logits / T.
-            factor = -d_logprobs[at, None]
-            if d_entropy is not None:
-                factor = factor - d_entropy[at, None] * (logprobs + entropy[at, None])
-            d_logits = logprobs.exp_().mul_(factor)
-            d_logits.scatter_add_(1, targets[at, None], d_logprobs[at, None]).div_(ctx.temperature)
-            if d_compared is not None:
-                with torch.enable_grad():
-                    leaf = logits.detach().to(d_logits.dtype).requires_grad_()
-                    divergence = ctx.teacher.divergence(leaf, targets[at], at)
-                d_logits += torch.autograd.grad(divergence, leaf, d_compared[0, at])[0]
-            if head.softcap:
-                d_logits *= 1 - (logits.to(d_logits.dtype) / head.softcap).square()
-            if d_bias is not None:
-                d_bias += d_logits.sum(0)
-            d_logits = d_logits.to(weight.dtype)
-            d_hidden[at] = d_logits @ weight
-            if d_weight.dtype == weight.dtype:
-                d_weight.addmm_(d_logits.T, hidden[at])
-            else:
-                d_weight += d_logits.T @ hidden[at]
-        ctx.teacher = None  # it holds the teacher's head
-        return d_hidden, d_weight, d_bias, None, None, None, None
+
+def _rows_of(opinion: Tensor | TopTokens | None, rows: slice) -> Tensor | TopTokens | None:
+    if isinstance(opinion, TopTokens):
+        return TopTokens(*(part[rows] for part in opinion))
+    return None if opinion is None else opinion[rows]

@@ -188,6 +188,11 @@ def _warn_of_likely_mistakes(config: Config, train: list[Problem], held_out: lis
             "trainer scores. The mismatch metrics will show that gap, and no importance weight "
             "can make up for the tokens that are never drawn."
         )
+    if rollout.carry_over and config.objective.importance == "none":
+        log.warning(
+            "With objective.importance=none, nothing corrects for the older weights that sampled "
+            "the tokens which rollout.carry_over keeps."
+        )
     if rollout.samples_per_prompt == 1 and not config.objective.distill_weight:
         log.warning("A group of one has no advantage: raise rollout.samples_per_prompt to learn.")
     unseen = Counter(repr(problem.messages) for problem in held_out if problem.prompt)

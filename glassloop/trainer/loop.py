@@ -1,7 +1,7 @@
 """The loop: sample, score, update, sync, report."""
 
 import logging
-from contextlib import nullcontext
+from contextlib import closing, nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -11,7 +11,7 @@ from glassloop.rollout.hints import add_hints
 from glassloop.rollout.server import ServerError
 from glassloop.trainer.checkpoints import State, save_checkpoint, save_model
 from glassloop.trainer.clock import Clock
-from glassloop.trainer.collect import training_groups, validation_groups
+from glassloop.trainer.collect import Collector, validation_groups
 from glassloop.trainer.hardware import memory_use, peak_flops, profiled
 from glassloop.trainer.policy import Policy
 from glassloop.trainer.run import Run
@@ -22,6 +22,14 @@ log = logging.getLogger(__name__)
 
 
 def train(run: Run, policy: Policy) -> None:
+    with closing(Collector(run, policy.teacher)) as collector:
+        _train(run, policy, collector)
+    save_model(policy, run.inputs.codec.tokenizer, run.folder / "model")
+    run.reporter.flush()
+    log.info(f"The trained model is in {run.folder / 'model'}.")
+
+
+def _train(run: Run, policy: Policy, collector: Collector) -> None:
     settings, machine, done = run.config.train, _describe(run, policy), run.inputs.start
     try:
         if not done.validated:
@@ -32,11 +40,17 @@ def train(run: Run, policy: Policy) -> None:
             clock = Clock(run.cluster)
             trace = run.folder / "profiles" / f"step_{step:06d}_rank{run.cluster.rank}.json.gz"
             with profiled(trace, clock) if step in settings.profile_steps else nullcontext():
-                groups, facts = _step(run, policy, step, clock)
+                groups, facts = _step(run, policy, collector, step, clock)
             facts |= machine | memory_use(run.cluster) | {"epoch": run.order.epoch}
             run.reporter.step(step, groups, facts, clock.seconds)
 
-            done = replace(done, step=step, data_position=run.order.position, validated=False)
+            done = replace(
+                done,
+                step=step,
+                data_position=run.order.position,
+                carried=collector.carried,
+                validated=False,
+            )
             last = step == settings.steps
             if last or (settings.eval_every and step % settings.eval_every == 0):
                 validate(run, policy, step)
@@ -50,14 +64,12 @@ def train(run: Run, policy: Policy) -> None:
             f"command and run.dir={run.folder} run.resume=true. teacher.retry_for_s sets the wait."
         ) from None
 
-    save_model(policy, run.inputs.codec.tokenizer, run.folder / "model")
-    run.reporter.flush()
-    log.info(f"The trained model is in {run.folder / 'model'}.")
 
-
-def _step(run: Run, policy: Policy, step: int, clock: Clock) -> tuple[list[Group], dict[str, Any]]:
+def _step(
+    run: Run, policy: Policy, collector: Collector, step: int, clock: Clock
+) -> tuple[list[Group], dict[str, Any]]:
     with clock("step"):
-        groups = training_groups(run, policy.teacher, step, clock)
+        groups = collector.groups(step, clock)
         if run.config.rollout.sleep:
             run.engine.sleep()
         with clock("adv"):
@@ -76,7 +88,7 @@ def validate(run: Run, policy: Policy | None, step: int) -> None:
         return
     clock = Clock(run.cluster)
     with clock("testing"):
-        groups = validation_groups(run, step, Clock(run.cluster))
+        groups = validation_groups(run, policy.teacher if policy else None, step)
         # Self-distillation's teacher differs from the student by its hints, and these have none.
         if policy and policy.teacher and not run.config.teacher.self_distill:
             if run.config.rollout.sleep:

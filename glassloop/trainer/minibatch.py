@@ -1,15 +1,21 @@
 """The loss of one optimizer step, which is summed micro-batch by micro-batch."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from glassloop.configs.schema import Config
+from glassloop.trainer.head import Loss
 from glassloop.trainer.objectives import Tokens, distill_loss, sample_weights, token_losses
 from glassloop.trainer.packing import Sample, to_device
 from glassloop.trajectory import Trajectory
+
+# From a micro-batch's columns by name: its share of `loss` and of that sum's parts.
+Terms = Callable[[dict[str, Tensor]], dict[str, Tensor]]
 
 
 class Minibatch:
@@ -41,38 +47,55 @@ class Minibatch:
         pulled = (pull or config.kl_coef or config.entropy_coef) and self._weights[index].any()
         return bool(pulled or (config.distill_weight and self._distill_weights[index].any()))
 
-    def losses(self, samples: Sequence[Sample], found: dict[str, Tensor]) -> dict[str, Tensor]:
-        """A micro-batch's share of `loss` and of its parts."""
-        config, logprobs = self._config.objective, found["logprobs"]
+    def terms(self, samples: Sequence[Sample], device: torch.device) -> Terms:
+        """The head calls the result for each chunk, so all that is fixed goes to the device now."""
+        config = self._config.objective
         members = [self._members[sample.index] for sample in samples]
         owner = np.repeat(np.arange(len(members)), [len(t.response_ids) for t in members])
 
-        def joined(arrays: list[Any], absent: Any = None) -> Tensor:
+        def joined(arrays: list[Any]) -> Any:
             if arrays[0] is None:
-                return absent
-            return to_device(np.concatenate(arrays, dtype=np.float32), logprobs.device)
+                return None
+            return to_device(np.concatenate(arrays, dtype=np.float32), device)
 
-        old = joined([t.tokens.get("old_logprobs") for t in members], logprobs.detach())
-        tokens = Tokens(
-            logprobs=logprobs,
-            entropy=found["entropy"],
-            old_logprobs=old,
+        old = joined([t.tokens.get("old_logprobs") for t in members])
+        tokens_with = partial(
+            Tokens,
             rollout_logprobs=joined([t.rollout_logprobs for t in members]),
             ref_logprobs=joined([t.tokens.get("ref_logprobs") for t in members]),
             advantages=joined([np.take([t.advantage for t in members], owner)]),
             mask=joined([t.loss_mask for t in members]),
-            sample=to_device(owner, logprobs.device),
+            sample=to_device(owner, device),
             num_samples=len(members),
         )
         weight = joined([self._weights[sample.index] for sample in samples])
-        terms = {name: (t * weight).sum() for name, t in token_losses(tokens, config).items()}
-        if config.distill_weight and "divergence" in found:
-            weight = joined([self._distill_weights[sample.index] for sample in samples])
-            terms["distill_loss"] = (
-                distill_loss(found["divergence"], tokens, config) * weight
-            ).sum()
-            terms["loss"] = terms["loss"] + config.distill_weight * terms["distill_loss"]
+        distill_weight = joined([self._distill_weights[sample.index] for sample in samples])
+
+        def terms(columns: dict[str, Tensor]) -> dict[str, Tensor]:
+            cur = columns["logprobs"]
+            tokens = tokens_with(cur, columns["entropy"], cur.detach() if old is None else old)
+            found = {name: (t * weight).sum() for name, t in token_losses(tokens, config).items()}
+            if config.distill_weight and "divergence" in columns:
+                divergence = distill_loss(columns["divergence"], tokens, config)
+                found["distill_loss"] = (divergence * distill_weight).sum()
+                found["loss"] = found["loss"] + config.distill_weight * found["distill_loss"]
+            return found
+
         return terms
+
+    def loss(self, terms: Terms | None) -> Loss:
+        """Without terms, a filler's: ZeRO needs its backward pass, though that adds nothing."""
+        if terms is None:
+            return Loss(lambda columns: 0 * columns["logprobs"].sum())
+        config = self._config.objective
+        weights = {
+            "logprobs": config.policy_weight or config.kl_coef,
+            "entropy": config.entropy_coef,
+            "divergence": config.distill_weight,
+        }
+        reads = tuple(name for name, weight in weights.items() if weight)
+        by_token = "sequence" not in (config.ratio, config.importance)
+        return Loss(lambda columns: terms(columns)["loss"], reads, by_token)
 
     def _token_weights(self, included: set[int]) -> dict[int, np.ndarray]:
         config = self._config.objective

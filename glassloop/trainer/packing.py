@@ -7,6 +7,7 @@ nothing, so it is not fed to the model.
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import groupby
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -20,6 +21,7 @@ class Sample:
     prompt_ids: np.ndarray
     response_ids: np.ndarray
     hint_ids: np.ndarray | None = None  # the teacher's prompt, where it has its own
+    opinion: Any = None  # as a trajectory's
 
     @property
     def prefix(self) -> tuple[str, bytes]:
@@ -57,6 +59,25 @@ def attended_pairs(row: Row) -> int:
     """Twice the pairs of tokens that attention visits: len^2 for a row of one sample."""
     prompt = len(row[0].prompt_ids)
     return prompt**2 + sum(sample.fed * (2 * prompt + sample.fed) for sample in row)
+
+
+class Work(NamedTuple):
+    """What a forward pass over some rows is given to do."""
+
+    fed: int = 0  # the tokens that go through the layers
+    unshared: int = 0  # the same, had each sample a row of its own
+    predicted: int = 0  # the tokens that go through the head
+    pairs: int = 0  # see `attended_pairs`
+
+    @classmethod
+    def of(cls, rows: Sequence[Row]) -> "Work":
+        samples = [sample for row in rows for sample in row]
+        return cls(
+            sum(map(row_tokens, rows)),
+            sum(row_tokens([sample]) for sample in samples),
+            sum(len(sample.response_ids) for sample in samples),
+            sum(map(attended_pairs, rows)),
+        )
 
 
 def plan(samples: Sequence[Sample], budget: int, ranks: int, share: bool) -> list[list[MicroBatch]]:

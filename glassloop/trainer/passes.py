@@ -10,13 +10,12 @@ from torch import Tensor
 
 from glassloop.trainer.cluster import Cluster
 from glassloop.trainer.divergence import Comparison
-from glassloop.trainer.packing import FILLER, Sample, attended_pairs, pack, plan, row_tokens
+from glassloop.trainer.minibatch import Minibatch
+from glassloop.trainer.packing import FILLER, Sample, Work, pack, plan
+from glassloop.trainer.readout import column_names
 from glassloop.trainer.zero import ZeroModel
-from glassloop.trajectory import TEACHER_COLUMNS
 
 Model = Callable[..., tuple[Tensor, ...]]  # a Scorer, or DeepSpeed's wrapper of one
-# From a micro-batch's samples and its columns by name: its share of `loss` and of other terms.
-Objective = Callable[[list[Sample], dict[str, Tensor]], dict[str, Tensor]]
 
 
 @dataclass
@@ -26,8 +25,7 @@ class Scores:
     tokens: dict[int, dict[str, np.ndarray]] = field(default_factory=dict)
     rank: dict[int, int] = field(default_factory=dict)
     losses: Counter[str] = field(default_factory=Counter)
-    fed: int = 0  # the tokens that the model was given
-    pairs: int = 0  # see `attended_pairs`
+    work: Work = field(default_factory=Work)
 
 
 @dataclass(frozen=True)
@@ -35,20 +33,19 @@ class Passes:
     cluster: Cluster
     budget: int
     share_prompts: bool
-    in_loss: tuple[str, ...] = ()  # the columns that the loss reads, beside the log-probs
 
     def run(
         self,
         model: Model,
         samples: Sequence[Sample],
-        objective: Objective | None = None,
+        minibatch: Minibatch | None = None,
         learner: ZeroModel | None = None,
         teacher: Callable[[list[Sample]], Comparison] | None = None,
     ) -> Scores:
-        """Score the samples. With a `learner`, add the objective's gradient to it as well."""
+        """Score the samples. With a `learner`, add the minibatch's gradient to it as well."""
         plans = plan(samples, self.budget, self.cluster.size, self.share_prompts)
         batches = plans[self.cluster.rank]
-        names = ("logprobs", "entropy", *(TEACHER_COLUMNS if teacher else ()))
+        names = column_names(teacher is not None)
         members: list[Sample] = []
         values: list[Tensor] = []
         losses: dict[str, Tensor] = {}
@@ -58,26 +55,20 @@ class Passes:
             everyone = [sample for row in batch for sample in row]
             real = [sample for sample in everyone if sample is not FILLER]
             comparison = teacher(everyone) if teacher else None
+            device = self.cluster.device
+            terms = minibatch.terms(real, device) if minibatch and real else None
             with torch.set_grad_enabled(learner is not None):
-                packed = pack(batch, self.share_prompts, self.cluster.device)
-                logprobs, entropy, *compared = model(packed, comparison)
-                columns = [logprobs, entropy, *(compared[0] if compared else ())]
-                named = {
-                    name: column if name in ("logprobs", *self.in_loss) else column.detach()
-                    for name, column in zip(names, columns, strict=True)
-                }
-                terms = objective(real, named) if objective and real else {}
+                loss = minibatch.loss(terms) if learner and minibatch else None
+                columns, value = model(pack(batch, self.share_prompts, device), comparison, loss)
+                del comparison
                 if learner:
-                    # ZeRO 3 needs a filler's backward pass to visit just what a real one does.
-                    read = (column.sum() for column in named.values() if column.requires_grad)
-                    learner.backward(terms["loss"] if real else 0 * torch.stack([*read]).sum())
-            del comparison
+                    learner.backward(value)
             if real:
                 members += real
-                values.append(torch.stack([column.detach() for column in columns]))
-                losses |= {
-                    k: losses.get(k, 0) + term.detach().double() for k, term in terms.items()
-                }
+                values.append(columns)
+            if terms:
+                for name, term in terms(dict(zip(names, columns, strict=True))).items():
+                    losses[name] = losses.get(name, 0) + term.double()
 
         # The only wait on the device.
         ends = np.cumsum([len(sample.response_ids) for sample in members])
@@ -92,5 +83,5 @@ class Passes:
                 scores.tokens[index] = dict(zip(names, array, strict=True))
                 scores.rank[index] = rank
         rows = [row for own in plans for batch in own for row in batch if row[0] is not FILLER]
-        scores.fed, scores.pairs = sum(map(row_tokens, rows)), sum(map(attended_pairs, rows))
+        scores.work = Work.of(rows)
         return scores

@@ -30,7 +30,7 @@ class Policy:
         self.config, self.cluster = config, cluster
         scorer = self._load()
         self.model = scorer.model
-        route = take_best_route(scorer, tokenizer, cluster, config.train.fast_path)
+        route = take_best_route(scorer, tokenizer, cluster, config.train)
         log.info(f"Training on the {route}.")
         self.route = scorer.route
         if config.train.gradient_checkpointing:
@@ -46,17 +46,12 @@ class Policy:
 
         self.flops = forward_flops(self.model)
         self.zero = ZeroModel(scorer, config.train, self.model.dtype)
-        weights = {
-            "entropy": config.objective.entropy_coef,
-            "divergence": config.objective.distill_weight,
-        }
-        in_loss = tuple(name for name, weight in weights.items() if weight)
-        budget = config.train.micro_batch_tokens
-        self.passes = Passes(cluster, budget, self.route.shares_prompts, in_loss)
+        self.passes = Passes(cluster, config.train.micro_batch_tokens, self.route.shares_prompts)
         self.reference = None
         if config.objective.kl_coef:
             reference = self._load()
             reference.take(self.route)
+            reference.set_compiled(scorer.compiled)
             self.reference = FrozenModel(reference, config.train)
 
     def weights(self) -> Iterator[tuple[str, Tensor]]:

@@ -1,12 +1,15 @@
 """The start-up check: the fastest route that agrees with the model's own forward pass."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from glassloop.configs.schema import TrainConfig
 from glassloop.trainer.cluster import Cluster
+from glassloop.trainer.head import Loss
 from glassloop.trainer.packing import Row, Sample, pack
 from glassloop.trainer.scorer import Route, Scorer
 
@@ -22,25 +25,38 @@ TEXT = (
 SHAPES = [(20, (30, 9, 24)), (11, (17, 28))]
 
 
-def take_best_route(scorer: Scorer, tokenizer: Any, cluster: Cluster, fast: bool) -> str:
+def take_best_route(scorer: Scorer, tokenizer: Any, cluster: Cluster, config: TrainConfig) -> str:
     """Put the scorer on the fastest route that works on every rank, and say which and why."""
-    route, reason = Route.PLAIN, "train.fast_path is off"
-    if fast:
-        found = cluster.gather(choose_route(scorer, tokenizer))
-        route, reason = max(found, key=lambda choice: list(Route).index(choice[0]))
+    if not config.fast_path:
+        return f"{scorer.route.value}, because train.fast_path is off"
+    fault = _checker(scorer, tokenizer)
+    found = cluster.gather(_choose(scorer, fault))
+    route, reason = max(found, key=lambda choice: list(Route).index(choice[0]))
+    note = reason and f", because {reason}"
+    by_default = cluster.device.type == "cuda" and config.zero_stage < 3
+    if route.shares_prompts and (by_default if config.compile is None else config.compile):
+        scorer.set_compiled(True)
+        if reason := max(cluster.gather(fault(route))):
+            scorer.set_compiled(False)
+        note += f"; not compiled ({reason})" if reason else "; compiled"
     scorer.take(route)
-    return route.value + (reason and f", because {reason}")
+    return route.value + note
 
 
 def choose_route(scorer: Scorer, tokenizer: Any) -> tuple[Route, str]:
     """The route to take, and why no faster one was: empty if there is none."""
+    return _choose(scorer, _checker(scorer, tokenizer))
+
+
+def _checker(scorer: Scorer, tokenizer: Any) -> Callable[[Route], str]:
+    """A function that tells what is wrong with a route: nothing, if it agrees with the model."""
     text = np.resize(tokenizer.encode(TEXT, add_special_tokens=False), 64)
     groups = [
         [Sample(0, "", text[:prompt], text[prompt + i :][:size]) for i, size in enumerate(sizes)]
         for prompt, sizes in SHAPES
     ]
     with torch.no_grad():
-        expected = _logprobs(scorer, Route.PLAIN, groups)
+        expected, _ = _logprobs(scorer, Route.PLAIN, groups)
 
     def fault(route: Route) -> str:
         try:
@@ -52,6 +68,10 @@ def choose_route(scorer: Scorer, tokenizer: Any) -> tuple[Route, str]:
             return f"log-probs differ from the model's own by {gap:.2g}"
         return "one response affects the next" if leaks else ""
 
+    return fault
+
+
+def _choose(scorer: Scorer, fault: Callable[[Route], str]) -> tuple[Route, str]:
     if reason := fault(Route.ROWS):
         return Route.PLAIN, f"its head is not a plain linear layer ({reason})"
     # A short probe cannot show a limit that only long samples reach, such as attention in chunks.
@@ -74,22 +94,25 @@ def _with_leak_check(scorer: Scorer, route: Route, groups: list[Row]) -> tuple[T
     """
     if not route.shares_prompts:
         with torch.no_grad():
-            return _logprobs(scorer, route, groups), False
+            return _logprobs(scorer, route, groups)[0], False
     embedded: list[Tensor] = []
-    embedding = scorer.model.get_input_embeddings()
+    embedding, first = scorer.model.get_input_embeddings(), groups[0][0]
+    later = Loss(lambda columns: columns["logprobs"][len(first.response_ids) :].sum())
     with embedding.register_forward_hook(lambda _, __, output: embedded.append(output)):
-        logprobs = _logprobs(scorer, route, groups)
-    first = groups[0][0]
-    (gradient,) = torch.autograd.grad(logprobs[len(first.response_ids) :].sum(), embedded[0])
-    return logprobs.detach(), bool(gradient[0, len(first.prompt_ids) :][: first.fed].any())
+        logprobs, loss = _logprobs(scorer, route, groups, later)
+    (gradient,) = torch.autograd.grad(loss, embedded[0])
+    return logprobs, bool(gradient[0, len(first.prompt_ids) :][: first.fed].any())
 
 
-def _logprobs(scorer: Scorer, route: Route, groups: list[Row]) -> Tensor:
+def _logprobs(
+    scorer: Scorer, route: Route, groups: list[Row], loss: Loss | None = None
+) -> tuple[Tensor, Tensor]:
     scorer.take(route)
     rows = groups if route.shares_prompts else [[sample] for row in groups for sample in row]
     # At temperature 1: a low one would magnify the rounding.
     temperature, scorer.temperature = scorer.temperature, 1.0
     try:
-        return scorer(pack(rows, route.shares_prompts, scorer.model.device))[0]
+        columns, value = scorer(pack(rows, route.shares_prompts, scorer.model.device), None, loss)
+        return columns[0], value
     finally:
         scorer.temperature = temperature

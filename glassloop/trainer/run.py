@@ -53,7 +53,7 @@ def open_run(config: Config, inputs: Inputs) -> Iterator[Run]:
         f"{cluster.device.type}, sampling with {inputs.engine}."
     )
     order = DataOrder(len(inputs.train), config.data.shuffle, config.run.seed)
-    order.position = inputs.start.data_position
+    order.position, order.returned = inputs.start.data_position, list(inputs.start.carried)
     prompts = inputs.train + inputs.eval
     categories = Categories([p.problem.category for p in prompts], config.metrics.max_categories)
     reporter = Reporter(config, folder, inputs.codec, categories, inputs.console)
@@ -114,7 +114,9 @@ def _start_engine(config: Config, inputs: Inputs, cluster: Cluster) -> Engine:
         dtype = compute_dtype(config.model, cluster.device)
         return VllmEngine(config, inputs.codec.model_config, dtype, inputs.max_len)
     model = load_model(config.model, cluster.device)
-    return TransformersEngine(model, inputs.codec.tokenizer, cluster.device)
+    return TransformersEngine(
+        model, inputs.codec.tokenizer, cluster.device, config.rollout.carry_over
+    )
 
 
 def _resolved(config: Config, engine: str, cluster: Cluster) -> Config:

@@ -1,12 +1,12 @@
 """A transformers model as a function from a micro-batch to log-probs and entropies."""
 
 from enum import Enum
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
 from safetensors import SafetensorError
-from torch import Tensor, nn
+from torch import nn
 from torch.utils.checkpoint import checkpoint
 from transformers import AutoModelForCausalLM
 from transformers.modeling_layers import GradientCheckpointingLayer
@@ -15,15 +15,16 @@ from glassloop.configs.schema import ModelConfig
 from glassloop.errors import UserError
 from glassloop.trainer import attention
 from glassloop.trainer.divergence import Comparison
-from glassloop.trainer.head import ChunkedHead, read_logits
+from glassloop.trainer.head import ChunkedHead, Loss
 from glassloop.trainer.packing import Packed
+from glassloop.trainer.readout import read_logits
 
 
 class Route(Enum):
     """The ways to compute the same numbers, fastest first."""
 
     FLEX = "fast path: shared prompts on flex attention, chunked head"
-    SHARED = "fast path: shared prompts on masked SDPA, chunked head"
+    SHARED = "fast path: shared prompts on SDPA, chunked head"
     ROWS = "plain path: one row per sample, chunked head"
     PLAIN = "plain path: the model's own forward pass, one row per sample"
 
@@ -67,47 +68,67 @@ class Scorer(nn.Module):
         super().__init__()
         self.model = model
         self.temperature = temperature
-        self.route = Route.PLAIN
-        self.head: ChunkedHead | None = None
-        self._chunk = chunk
+        self.route, self.compiled = Route.PLAIN, False
+        self.head = ChunkedHead(None, None, chunk)
         self._own_attention = model.config._attn_implementation  # it has no public getter
 
     def take(self, route: Route) -> None:
-        self.route, self.head = route, None
+        self.route = route
         name = attention.NAME if route.shares_prompts else self._own_attention
         self.model.set_attn_implementation(name)
-        if route is not Route.PLAIN:
+        if route is Route.PLAIN:
+            self.head = ChunkedHead(None, None, self.head.chunk)
+        else:
             cap = getattr(self.model.config.get_text_config(), "final_logit_softcapping", None)
-            self.head = ChunkedHead(self.model.get_output_embeddings(), cap, self._chunk)
+            self.head = ChunkedHead(self.model.get_output_embeddings(), cap, self.head.chunk)
+        if self.compiled:
+            self.head.read = _compiled_reader()
+
+    def set_compiled(self, on: bool) -> None:
+        """All layers share one compiled graph, whose lengths are symbols, so none recompiles."""
+        for layer in self._layers():
+            vars(layer).pop("forward", None)
+            if on:
+                layer.forward = torch.compile(layer.forward, dynamic=True)
+        self.compiled = on
+        self.take(self.route)
 
     def checkpoint_layers(self) -> None:
         """transformers' own switch works only in training mode, which would turn dropout on."""
-        layers = [m for m in self.model.modules() if isinstance(m, GradientCheckpointingLayer)]
-        if not layers:
+        if not (layers := self._layers()):
             raise UserError("This model marks no layers: set train.gradient_checkpointing=false.")
         for layer in layers:
             layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)
 
     def forward(
-        self, batch: Packed, teacher: Comparison | None = None, states: bool = False
-    ) -> tuple[Tensor, ...]:
-        """Each response token's log-prob, the entropy where it was predicted, and any comparison.
-
-        With `states`, as a teacher: the hidden states and the head's weights, or else the logits.
-        """
+        self,
+        batch: Packed,
+        teacher: Comparison | None = None,
+        loss: Loss | None = None,
+        as_teacher: bool = False,
+    ) -> tuple[Any, ...]:
+        """As `ChunkedHead.forward`, over the batch's response tokens."""
         inputs: dict[str, Any] = {"input_ids": batch.input_ids, "use_cache": False}
         if self.route.shares_prompts:
             inputs["position_ids"] = batch.positions
             inputs["shared_prompts"] = attention.SharedPrompts(batch, self.route is Route.FLEX)
         else:
             inputs["attention_mask"] = (batch.positions >= 0).long()
-        if self.head is None:
-            logits = self.model(**inputs).logits.flatten(0, 1)[batch.predictors]
-            if states:
-                return (logits,)
-            return read_logits(logits, batch.targets, self.temperature, teacher, slice(None))
-        hidden = self.model.base_model(**inputs).last_hidden_state.flatten(0, 1)
-        targets = None if states else batch.targets
-        return self.head(
-            hidden.index_select(0, batch.predictors), targets, self.temperature, teacher
-        )
+        if self.route is Route.PLAIN:
+            states = self.model(**inputs).logits
+        else:
+            states = self.model.base_model(**inputs).last_hidden_state
+        states = states.flatten(0, 1).index_select(0, batch.predictors)
+        targets = None if as_teacher else batch.targets
+        return self.head(states, targets, self.temperature, teacher, loss)
+
+    def _layers(self) -> list[Any]:
+        return [m for m in self.model.modules() if isinstance(m, GradientCheckpointingLayer)]
+
+
+@cache
+def _compiled_reader() -> Any:
+    """Start-up cannot try it with each teacher, so what fails to compile runs as it is."""
+    return torch._dynamo.config.patch(suppress_errors=True)(
+        torch.compile(read_logits, dynamic=True)
+    )

@@ -12,7 +12,7 @@ from glassloop.trainer.clock import Clock
 from glassloop.trainer.divergence import Comparison
 from glassloop.trainer.minibatch import Minibatch
 from glassloop.trainer.packing import Sample
-from glassloop.trainer.passes import Objective, Scores
+from glassloop.trainer.passes import Scores
 from glassloop.trainer.policy import Policy
 from glassloop.trainer.schedule import learning_rate
 from glassloop.trainer.teachers.average import AverageTeacher
@@ -47,7 +47,7 @@ class _Step:
                 for t in group.trajectories:
                     ids = group.prompt_of(t), t.response_ids, t.hint.prompt_ids if t.hint else None
                     if len(t.response_ids):  # an episode can fail before its first turn
-                        sample = Sample(len(self.trajectories), group.group_id, *ids)
+                        sample = Sample(len(self.trajectories), group.group_id, *ids, t.opinion)
                         self.minibatches[-1].append(sample)
                     self.trajectories.append(t)
         self.samples = [sample for minibatch in self.minibatches for sample in minibatch]
@@ -106,14 +106,14 @@ class _Step:
         losses: Counter[str] = Counter()
         for taught in (False, True):
             part = [sample for sample in silent if (sample.index in self.taught) == taught]
-            losses.update(self.score(part, minibatch.losses, learn=False, compare=taught).losses)
+            losses.update(self.score(part, minibatch, learn=False, compare=taught).losses)
         if not learning:  # AdamW would still move the weights, by momentum and decay
             self.totals["skipped_updates"] += 1
             self.grad_norms.append(0.0)
             return losses
 
         taught = any(sample.index in self.taught for sample in learning)
-        losses.update(self.score(learning, minibatch.losses, learn=True, compare=taught).losses)
+        losses.update(self.score(learning, minibatch, learn=True, compare=taught).losses)
         with self.clock("update_actor"):
             norm = self.policy.zero.step(lr)
         if norm is None:
@@ -124,7 +124,7 @@ class _Step:
         return losses
 
     def score(
-        self, samples: list[Sample], objective: Objective | None, learn: bool, compare: bool
+        self, samples: list[Sample], minibatch: Minibatch | None, learn: bool, compare: bool
     ) -> Scores:
         if not samples:
             return Scores()
@@ -138,7 +138,7 @@ class _Step:
 
         with self.clock("update_actor" if learn else "old_log_prob"):
             scores = self.policy.passes.run(
-                zero, samples, objective, zero if learn else None, comparison if teacher else None
+                zero, samples, minibatch, zero if learn else None, comparison if teacher else None
             )
         for index, found in scores.tokens.items():
             tokens = self.trajectories[index].tokens
@@ -148,9 +148,13 @@ class _Step:
             if teacher and index in self.taught:
                 tokens |= {name: found[name] for name in TEACHER_COLUMNS}
             self.ranks[index] = scores.rank[index]
-        flops = self.policy.flops(scores.fed, scores.pairs) * (3 if learn else 1)
-        flops += teacher.flops(scores.fed, scores.pairs) if teacher else 0
+        flops = self.policy.flops(scores.work) * (3 if learn else 1)
+        flops += teacher.flops(scores.work) if teacher else 0
         self.totals["training_flops" if learn else "scoring_flops"] += flops
+        if minibatch:  # each sample is in one such pass
+            work = scores.work
+            self.totals.update(fed_tokens=work.fed, unshared_tokens=work.unshared)
+            self.totals.update(skipped_tokens=0 if learn else work.fed)
         return scores
 
     def _update_kl(self) -> float | None:

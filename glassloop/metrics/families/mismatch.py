@@ -50,6 +50,10 @@ def _outside(b: Batch, above: bool, by_sample: bool) -> np.ndarray:
     return np.where(np.isnan(weights), np.nan, weights > high if above else weights < 1 / high)
 
 
+def _staleness(b: Batch) -> np.ndarray:
+    return b.step.trained_version - b.token.policy_version
+
+
 _FIX = "Above that, set `rollout.top_p=1` and no `top_k`, and check `rollout.engine_args`."
 
 # fmt: off
@@ -67,6 +71,17 @@ METRICS = [
            "Tokens whose weight was truncated or masked.", ("train/tis_clipfrac",), Split.OUTCOME),
     Metric("train_inference_mismatch/rollout_log_probs", seq, lambda b: b.token.rollout_logprobs,
            "roll.", ("rollout/rollout_log_probs",)),
+    Metric("train_inference_mismatch/fresh_logprob_abs_diff", tok,
+           lambda b: np.where(_staleness(b) == 0, abs(b.gap), np.nan),
+           "With `rollout.carry_over`: abs(d) on the tokens that the current weights sampled. The "
+           "other metrics here also hold the older tokens' drift.",
+           healthy="As `train_rollout_logprob_abs_diff` without carry-over."),
+    Metric("rollout/staleness/mean", tok, _staleness,
+           "With `rollout.carry_over`: the steps since the weights that sampled a token."),
+    Metric("rollout/staleness/max", highest, _staleness,
+           "The same. It never exceeds `rollout.max_staleness`."),
+    Metric("rollout/stale_token_frac", tok, lambda b: 1.0 * (_staleness(b) > 0),
+           "Tokens that older weights sampled."),
 
     Metric("training/rollout_probs_diff_mean", tok, _probability_gap, "abs(e^old - e^roll).",
            healthy=f"Under 0.005; over 0.01 is a fault. {_FIX}"),

@@ -36,6 +36,9 @@ METRICS = [
            "Responses longer than `metrics.repetition_window` characters, whose last window "
            "zlib shrinks more than tenfold.", ("rollout/repetition_frac",), Split.OUTCOME,
            healthy="0. If it rises, the policy is degenerating: lower `train.lr`."),
+    Metric("response_stats/loop_frac", smp, lambda b: b.sample.looped,
+           "Responses that `rollout.loop_tokens` ended. They do not count as truncated.", (),
+           Split.OUTCOME, healthy="Near 0. If it rises, lower `train.lr`."),
 
     *mmm("response_length", lambda b: b.sample.response_length, "All tokens after the prompt."),
     *mmm("response_length_non_aborted", lambda b: _if_not_empty(b, b.sample.response_length),

@@ -14,8 +14,8 @@ _PHASES = {
     "gen": "Sampling. Grading runs beside it.",
     "reward": "The wait for the grades that were still open after sampling.",
     "adv": "Penalties, advantages and self-distillation's hints.",
-    "teacher": "Asking a server, moving a teacher, its entropy pass and its average. A local "
-    "teacher's scoring counts in `old_log_prob` and `update_actor`.",
+    "teacher": "The wait for a server after sampling, moving a teacher, its entropy pass and its "
+    "average. A local teacher's scoring counts in `old_log_prob` and `update_actor`.",
     "ref": "The reference model's pass.",
     "old_log_prob": "Forward-only passes of the policy. Absent from a step that needs none.",
     "update_actor": "Forward and backward passes, and the optimizer.",
@@ -98,13 +98,19 @@ METRICS = [
     Metric("perf/mfu/actor", value,
            lambda b: _utilisation(b, ["training_flops", "scoring_flops"],
                                   ["update_actor", "old_log_prob"]),
-           "The share of the devices' peak that the policy's passes reached. A trained row costs "
-           "6 params tokens + 6 layers width len^2, a forward-only one a third, and a shared "
-           "prompt counts once. A local teacher's pass counts too. An unknown peak is measured "
-           "with a matrix product."),
+           "The share of the devices' peak that the policy's passes reached. It counts the "
+           "work really done: 6 FLOPs for each weight that a trained token meets, and 6 layers "
+           "width len^2; a third without a backward pass. A shared prompt counts once, the head "
+           "on response tokens alone, and embeddings not at all, so it reads lower than verl's. "
+           "A local teacher's pass counts too. An unknown peak is measured with a matrix product."),
     Metric("perf/mfu/actor_infer", value,
            lambda b: _utilisation(b, ["scoring_flops"], ["old_log_prob"]),
            "The same for the forward-only passes alone."),
+    Metric("perf/shared_prompt_saved_frac", value,
+           lambda b: 1 - b.step.fed_tokens / b.step.unshared_tokens,
+           "The share of the update's tokens that were not computed, as a sibling had the prompt."),
+    Metric("perf/skipped_backward_frac", value, lambda b: b.step.skipped_tokens / b.step.fed_tokens,
+           "The share of the remaining tokens that had no gradient, and so no backward pass."),
     Metric("perf/max_memory_allocated_gb", value, lambda b: b.step.allocated_memory,
            "torch's peak GiB on the fullest GPU."),
     Metric("perf/max_memory_reserved_gb", value, lambda b: b.step.reserved_memory,

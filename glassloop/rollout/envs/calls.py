@@ -41,13 +41,12 @@ class Calls:
         self._started[episode] = time.perf_counter()
         self._threads[episode].calls.put(call)
 
-    def poll(self, wait: bool) -> list[tuple[str, Outcome]]:
+    def poll(self, wait_s: float) -> list[tuple[str, Outcome]]:
         """The calls that have ended or run out of time. An episode makes none after a timeout."""
         ended: list[tuple[str, Outcome]] = []
         with suppress(Empty):
             while self._started:
-                left = next(iter(self._started.values())) + self._timeout - time.perf_counter()
-                episode, outcome = self._outcomes.get(wait and not ended, min(max(left, 0), 60))
+                episode, outcome = self._outcomes.get(timeout=0 if ended else wait_s)
                 if self._started.pop(episode, None) is not None:
                     ended.append((episode, outcome))
         while self._started:

@@ -1,6 +1,6 @@
 """What the loop asks of a teacher."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
 
@@ -8,11 +8,18 @@ import numpy as np
 
 from glassloop.rollout.engine import Generator
 from glassloop.trainer.divergence import Opinion
-from glassloop.trainer.packing import Sample
+from glassloop.trainer.packing import Sample, Work
+from glassloop.trajectory import Group
 
 
 class Teacher:
     """Every rank makes the same calls."""
+
+    works_ahead = False  # whether it can judge a group while others are being sampled
+
+    def look_ahead(self, group: Group) -> Callable[[], None]:
+        """Start on this rank's group. The result waits, and sets each trajectory's `opinion`."""
+        raise NotImplementedError
 
     def attending(self, samples: Sequence[Sample]) -> AbstractContextManager[None]:
         """Opinions on these samples can be had inside the block."""
@@ -26,7 +33,7 @@ class Teacher:
         """The teacher as an engine, for completions of its own."""
         raise NotImplementedError
 
-    def flops(self, tokens: int, pairs: int) -> int:
+    def flops(self, work: Work) -> int:
         """What a forward pass costs the trainer's devices."""
         return 0
 

@@ -143,7 +143,7 @@ def _check_served_tokens(server: Server, codec: Codec) -> None:
 
 def _check_top_k(server: Server, k: int) -> None:
     try:
-        server.score([([0, 0], 1)], k)
+        server.score([([0, 0], 1)], k)()
     except ServerError as error:
         if error.status != 400:
             raise
@@ -157,7 +157,7 @@ def _served_width(server: Server, codec: Codec) -> int:
     """The student's head may be padded further than the teacher's, and sample such an id."""
     width = codec.model_config.get_text_config().vocab_size
     try:
-        server.score([([width - 1, 0], 1)], 1)
+        server.score([([width - 1, 0], 1)], 1)()
     except ServerError as error:
         if error.status != 400:
             raise

@@ -14,8 +14,8 @@ from glassloop.rollout.transformers_engine import TransformersEngine
 from glassloop.trainer.cluster import Cluster
 from glassloop.trainer.divergence import Opinion
 from glassloop.trainer.hardware import forward_flops
-from glassloop.trainer.head import linear_logits
-from glassloop.trainer.packing import FILLER, Sample, in_order, pack
+from glassloop.trainer.head import Logits
+from glassloop.trainer.packing import FILLER, Sample, Work, in_order, pack
 from glassloop.trainer.passes import Passes
 from glassloop.trainer.probe import take_best_route
 from glassloop.trainer.scorer import Scorer, load_model
@@ -30,7 +30,7 @@ class LocalTeacher(Teacher):
         self._config, self._cluster, self._tokenizer = config, cluster, tokenizer
         model = self._load(cluster.device)
         self._scorer = Scorer(model, config.objective.temperature, config.train.head_chunk_tokens)
-        route = take_best_route(self._scorer, tokenizer, cluster, config.train.fast_path)
+        route = take_best_route(self._scorer, tokenizer, cluster, config.train)
         log.info(f"The teacher, {config.teacher.model or 'a moving average'}, takes the {route}.")
         self._width = model.get_input_embeddings().num_embeddings
         self._flops = forward_flops(model)
@@ -51,13 +51,9 @@ class LocalTeacher(Teacher):
         parts = []
         with torch.no_grad():
             for batch in batches + [[[FILLER]]] * (passes - len(batches)):
-                part, *head = self._frozen(pack(batch, share, device), states=True)
+                part, weight, bias = self._frozen(pack(batch, share, device), as_teacher=True)
                 parts.append(part)
-        states = torch.cat(parts[: len(batches)])
-        if self._scorer.head is None:
-            return lambda at: states[at]
-        softcap = self._scorer.head.softcap
-        return lambda at: linear_logits(states[at], head[0], head[1], softcap)
+        return Logits(torch.cat(parts[: len(batches)]), weight, bias, self._scorer.head.softcap)
 
     def entropies(self, samples: Sequence[Sample]) -> dict[int, np.ndarray]:
         """A pass of its own: entropy weights are scaled over a whole update before it starts."""
@@ -75,8 +71,8 @@ class LocalTeacher(Teacher):
         yield engine
         engine.sleep()
 
-    def flops(self, tokens: int, pairs: int) -> int:
-        return self._flops(tokens, pairs)
+    def flops(self, work: Work) -> int:
+        return self._flops(work)
 
     def _load(self, device: torch.device) -> Any:
         model, name = self._config.model, self._config.teacher.model

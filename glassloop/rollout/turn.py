@@ -1,0 +1,72 @@
+"""One turn of the model. It takes several requests if a sync or a check for loops cuts in."""
+
+import hashlib
+from collections.abc import Callable, Generator, Sequence
+from dataclasses import dataclass, field, replace
+
+from glassloop.rollout.engine import ABORTED, Completion, Request, Sampling
+
+LOOP_REPEATS = 4
+
+
+def request_seed(run_seed: int, name: str) -> int:
+    """A stream for each request, whichever rank serves it. The name's group id holds the step."""
+    return int.from_bytes(hashlib.blake2b(f"{run_seed}/{name}".encode(), digest_size=7).digest())
+
+
+def is_loop(ids: Sequence[int]) -> bool:
+    """Whether the tokens are one pattern over and over, at least LOOP_REPEATS times."""
+    periods = range(1, len(ids) // LOOP_REPEATS + 1)
+    return any(ids[p] == ids[0] and ids[p:] == ids[:-p] for p in periods)
+
+
+@dataclass
+class Turn:
+    name: str
+    context: list[int]
+    sampling: Sampling
+    ids: list[int] = field(default_factory=list)
+    logprobs: list[float] = field(default_factory=list)
+    versions: list[int] = field(default_factory=list)
+    finish_reason: str = ""
+
+    def play(
+        self,
+        run_seed: int,
+        loop_tokens: int | None,
+        version: Callable[[], int],
+        decode: Callable[[Sequence[int]], str],
+    ) -> Generator[Request, Completion, None]:
+        limit = self.sampling.max_new_tokens
+        while not self.finish_reason:
+            start = len(self.ids)
+            end = min(limit, (start // loop_tokens + 1) * loop_tokens) if loop_tokens else limit
+            # The same seed again would repeat the first part's random numbers.
+            name = f"{self.name}/{start}" if start else self.name
+            sampling = replace(self.sampling, max_new_tokens=end - start)
+            part = yield Request(
+                name, self.context + self.ids, sampling, request_seed(run_seed, name)
+            )
+            self.ids += part.token_ids
+            self.logprobs += part.logprobs
+            self.versions += [version()] * len(part.token_ids)
+
+            if stop := self._stop_across(start, decode):
+                del self.ids[stop:], self.logprobs[stop:], self.versions[stop:]
+                self.finish_reason = "stop"
+            elif part.finish_reason == ABORTED:
+                continue
+            elif part.finish_reason != "length" or not len(self.ids) == end < limit:
+                self.finish_reason = part.finish_reason
+            elif loop_tokens and is_loop(self.ids[-loop_tokens:]):
+                self.finish_reason = "loop"
+
+    def _stop_across(self, seam: int, decode: Callable[[Sequence[int]], str]) -> int | None:
+        """Where a stop text ends that began in an earlier request, and so escaped the engine."""
+        # A token holds at least one byte.
+        reach = max((len(text.encode()) for text in self.sampling.stop), default=0) if seam else 0
+        for end in range(seam + 1, min(seam + reach, len(self.ids)) + 1):
+            written = decode(self.ids[max(seam - reach - 1, 0) : end])
+            if any(text in written for text in self.sampling.stop):
+                return end
+        return None
