@@ -1,7 +1,7 @@
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: install demo test lint quick docs bubblewrap
+.PHONY: install demo test lint quick bench docs bubblewrap
 
 install: $(INSTALLED)
 
@@ -21,6 +21,9 @@ quick: lint bubblewrap
 # The sandbox's tests skip without it, so a machine that cannot install it is no failure.
 bubblewrap:
 	@bash install_bubblewrap.sh || echo "Could not install bubblewrap: see docs/sandbox.md." >&2
+
+bench: $(INSTALLED)
+	$(BIN)/python -m benchmarks.speed $(ARGS)
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

@@ -108,6 +108,8 @@ MISTAKES = {
     "rollout.engine_args.max_num_seq=4": "Did you mean max_num_seqs?",
     "rollout.engine_args.logprobs_mode=raw_logits": "sets rollout.engine_args.logprobs_mode itself",
     "rollout.engine_args.max_model_len=20": "data.max_prompt_tokens",
+    "rollout={carry_over: true, spare_prompts: 99}": "lower rollout.spare_prompts",
+    "train={compile: true, zero_stage: 3}": "train.compile=false",
     "rollout.temperature=3": "less than or equal to 2",
     "train.deepspeed.gradient_accumulation_steps=4": "train.micro_batch_tokens",
     "train.deepspeed.zero_optimization.stge=3": "stge",

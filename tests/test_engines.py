@@ -20,7 +20,7 @@ from glassloop.trainer.update import update
 
 pytestmark = pytest.mark.slow
 
-LONG_PROMPT = list(range(256)) + list(range(44))  # over two blocks of vLLM's prefix cache
+LONG_PROMPT = list(range(256)) + list(range(44))  # over several blocks of vLLM's prefix cache
 
 
 @contextmanager
@@ -164,6 +164,21 @@ def test_every_wake_brings_the_current_weights(engine, models):
         moved = shaken(models(), step)
         engine.sync(moved, moved.named_parameters())
         assert gap(engine, moved) < 1e-4
+
+
+def test_an_abort_returns_the_tokens_so_far(engine, model):
+    whole = generate(engine, [[1, 2]], Sampling(30), [7])[0]
+    if isinstance(engine, TransformersEngine):
+        engine = TransformersEngine(model, make_tokenizer(), model.device, interruptible=True)
+    for name, limit in (("short", 5), ("long", 30)):
+        engine.submit(Request(name, [1, 2], Sampling(limit), 7))
+    while not engine.poll():
+        pass
+    engine.submit(Request("unbegun", [1, 2], Sampling(30), 7))
+    long, unbegun = engine.abort(["long", "unbegun"])
+    assert (long.token_ids, long.finish_reason) == (whole.token_ids[:5], "abort")
+    assert long.logprobs == pytest.approx(whole.logprobs[:5], abs=1e-5)
+    assert (unbegun.token_ids, unbegun.logprobs) == ([], [])
 
 
 def test_a_sync_waits_for_an_abort(engine, model):

@@ -21,6 +21,8 @@ from updates import ADVANTAGES, assert_plain_gradient, start
 
 import glassloop
 from glassloop.rollout.codec import Codec
+from glassloop.rollout.rewards.grader import Grader
+from glassloop.rollout.vllm_engine import VllmEngine
 from glassloop.scripts.cli import main
 from glassloop.trainer.policy import Policy
 from glassloop.trainer.teachers.checks import checked_teacher
@@ -187,6 +189,28 @@ def test_a_server_that_drops_out_and_comes_back_costs_no_step(task, gate, tmp_pa
     assert not [p for p in rough.rglob("*") if p.is_file() and KEY.encode() in p.read_bytes()]
 
 
+@pytest.mark.parametrize("carry_over", ["false", "true"])
+def test_rewards_and_the_server_work_while_groups_are_sampled(
+    task, gate, tmp_path, monkeypatch, carry_over
+):
+    asked_at, poll = [], VllmEngine.poll
+    graded, submit = [], Grader.submit
+
+    def watched(engine):
+        time.sleep(0.005)  # a tiny model would otherwise be done before a request is sent
+        asked_at.append((len(gate.seen), sum(grade.done() for grade in graded)))
+        return poll(engine)
+
+    monkeypatch.setattr(VllmEngine, "poll", watched)
+    monkeypatch.setattr(Grader, "submit", lambda *a: graded.append(submit(*a)) or graded[-1])
+    settings = f"rollout={{max_new_tokens: 300, stop: [a, e], carry_over: {carry_over}}}"
+    run = train(task, tmp_path / "run", f"teacher.url={gate.url}", settings, "data.eval=null")
+    assert {1, 2, 3} & {asked for asked, _ in asked_at}
+    assert any(0 < done < 20 for _, done in asked_at)
+    assert len(gate.seen) == 10  # each group once
+    assert all(len(s["teacher_gap"]) == len(s["response_ids"]) for s in read_samples(run, 2))
+
+
 def test_a_proxy_does_not_get_the_key_of_a_server_on_loopback(task, server, monkeypatch):
     for name in ("no_proxy", "NO_PROXY"):
         monkeypatch.delenv(name, raising=False)
@@ -194,8 +218,8 @@ def test_a_proxy_does_not_get_the_key_of_a_server_on_loopback(task, server, monk
     assert main(["train", "grpo", *task, f"teacher.url={server}", "--dry-run"]) == 0
 
 
-# Validation takes 2 requests and a step 5.
-@pytest.mark.parametrize(("served", "saved"), [(0, 0), (3, 0), (9, 1), (12, 2)])
+# Validation takes 5 requests, and so does a step.
+@pytest.mark.parametrize(("served", "saved"), [(0, 0), (6, 0), (12, 1), (15, 2)])
 def test_a_server_that_stays_away_ends_the_run_with_a_checkpoint(
     task, gate, tmp_path, served, saved
 ):
@@ -215,7 +239,7 @@ def test_a_server_that_stays_away_ends_the_run_with_a_checkpoint(
 def test_two_ranks_share_the_asking_and_stop_together(task, gate, models, tmp_path):
     settings = "rollout.engine=transformers", "data.eval=null", "train.zero_stage=3"
     one = train(task, tmp_path / "one", *settings, f"teacher.model={models('teacher')}")
-    gate.fault = lambda number: "drop" if number > 11 else None  # one rank gets all its answers
+    gate.fault = lambda number: "drop" if number > 9 else None  # one rank gets all its answers
     settings += f"teacher={{url: '{gate.url}', retry_for_s: 1}}", f"run.dir={tmp_path}/two"
     with pytest.raises(AssertionError, match="Step 1 is saved"):
         torchrun("glassloop", "train", "grpo", *task, *settings, "run.wandb=off")

@@ -293,8 +293,8 @@ class TrainConfig(Section):
     """Compile the layers and the head's arithmetic. Unset: on a GPU, at ZeRO 1 and 2."""
     zero_stage: int = Field(2, ge=1, le=3)
     """ZeRO shards the optimizer (1), the gradients too (2), or the weights too (3)."""
-    gradient_checkpointing: bool = False
-    """Compute each layer's activations again in the backward pass, to save memory."""
+    gradient_checkpointing: bool | None = None
+    """Compute activations twice to save memory. Unset: on a CPU at ZeRO 1-2, over 1,024 tokens."""
     offload_optimizer: bool = False
     """Keep the optimizer's state and the master weights in host memory."""
     deepspeed: dict[str, Any] = {}

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from glassloop.rollout.engine import ABORTED, Completion, Request, Sampling
 
 LOOP_REPEATS = 4
+Decode = Callable[[Sequence[int]], str]
 
 
 def request_seed(run_seed: int, name: str) -> int:
@@ -35,7 +36,7 @@ class Turn:
         run_seed: int,
         loop_tokens: int | None,
         version: Callable[[], int],
-        decode: Callable[[Sequence[int]], str],
+        decode: Decode,
     ) -> Generator[Request, Completion, None]:
         limit = self.sampling.max_new_tokens
         while not self.finish_reason:
@@ -51,17 +52,23 @@ class Turn:
             self.logprobs += part.logprobs
             self.versions += [version()] * len(part.token_ids)
 
+            reason = part.finish_reason
             if stop := self._stop_across(start, decode):
                 del self.ids[stop:], self.logprobs[stop:], self.versions[stop:]
-                self.finish_reason = "stop"
-            elif part.finish_reason == ABORTED:
-                continue
-            elif part.finish_reason != "length" or not len(self.ids) == end < limit:
-                self.finish_reason = part.finish_reason
-            elif loop_tokens and is_loop(self.ids[-loop_tokens:]):
-                self.finish_reason = "loop"
+                reason = "stop"
+            elif start and reason == "stop" and not self._has_stopped(decode):
+                # Resumed inside a character, vLLM looks for stop texts in the whole context too.
+                reason = "length" if len(self.ids) == end else ABORTED
+            if reason == "length" and loop_tokens and len(self.ids) == end < limit:
+                reason = "loop" if is_loop(self.ids[-loop_tokens:]) else ABORTED
+            self.finish_reason = "" if reason == ABORTED else reason
 
-    def _stop_across(self, seam: int, decode: Callable[[Sequence[int]], str]) -> int | None:
+    def _has_stopped(self, decode: Decode) -> bool:
+        if not self.sampling.stop or self.ids[-1] in self.sampling.stop_ids:
+            return True
+        return any(text in decode(self.ids) for text in self.sampling.stop)
+
+    def _stop_across(self, seam: int, decode: Decode) -> int | None:
         """Where a stop text ends that began in an earlier request, and so escaped the engine."""
         # A token holds at least one byte.
         reach = max((len(text.encode()) for text in self.sampling.stop), default=0) if seam else 0

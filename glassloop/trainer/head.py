@@ -108,23 +108,29 @@ class _Sweep:
 
     def read(self, at: slice, sloped: tuple[str, ...]) -> list[Tensor]:
         """Fill in the chunk's columns, and return the slopes of those that are named."""
-        head, logits, targets = self._head, self._logits(at), self._targets[at]
+        logits, targets = self._logits(at), self._targets[at]
         opinion = self._teacher.opinion(at) if self._teacher else None
-        slopes = [torch.empty_like(logits) if i else logits for i in range(len(sloped))]
-        size = len(logits)
-        if logits.is_cpu:
-            size = max(1, BLOCK // logits.shape[1]) * torch.get_num_threads()
-        for start in range(0, len(logits), size):
-            rows = slice(start, start + size)
-            self.columns[:, at][:, rows] = head.read(
-                logits[rows],
-                targets[rows],
+
+        def read_rows(rows: slice) -> list[Tensor]:
+            # Detached, these are no views, whose sources a compiled reader would be tied to.
+            self.columns[:, at][:, rows], slopes = self._head.read(
+                logits[rows].detach(),
+                targets[rows].detach(),
                 self._temperature,
-                head.softcap,
+                self._head.softcap,
                 self._teacher,
                 _rows_of(opinion, rows),
-                {name: slope[rows] for name, slope in zip(sloped, slopes, strict=True)},
+                sloped,
             )
+            return slopes
+
+        if not logits.is_cpu:
+            return read_rows(slice(None))
+        size = max(1, BLOCK // logits.shape[1]) * torch.get_num_threads()
+        slopes = [torch.empty_like(logits) if i else logits for i in range(len(sloped))]
+        for rows in (slice(start, start + size) for start in range(0, len(logits), size)):
+            for whole, part in zip(slopes, read_rows(rows), strict=True):
+                whole[rows] = part
         return slopes
 
     def differentiate(self, chunks: list[slice], loss: Loss) -> tuple[Tensor, list[Tensor | None]]:
@@ -180,5 +186,5 @@ class _Known(torch.autograd.Function):
 
 def _rows_of(opinion: Tensor | TopTokens | None, rows: slice) -> Tensor | TopTokens | None:
     if isinstance(opinion, TopTokens):
-        return TopTokens(*(part[rows] for part in opinion))
-    return None if opinion is None else opinion[rows]
+        return TopTokens(*(part[rows].detach() for part in opinion))
+    return None if opinion is None else opinion[rows].detach()

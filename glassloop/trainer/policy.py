@@ -33,8 +33,10 @@ class Policy:
         route = take_best_route(scorer, tokenizer, cluster, config.train)
         log.info(f"Training on the {route}.")
         self.route = scorer.route
-        if config.train.gradient_checkpointing:
+        if recompute := config.train.gradient_checkpointing:
             scorer.checkpoint_layers()
+        elif recompute is None and cluster.device.type == "cpu" and config.train.zero_stage < 3:
+            scorer.checkpoint_layers(above=1024)  # at ZeRO 3, all ranks would have to choose alike
 
         # Before the optimizer takes its room: a teacher is whole until it is sharded or offloaded.
         self.teacher: Teacher | None = None

@@ -18,32 +18,29 @@ def read_logits(
     softcap: float | None,
     teacher: Comparison | None,
     opinion: Tensor | TopTokens | None,
-    slopes: dict[str, Tensor],
-) -> Tensor:
-    """[columns, tokens]. The slopes that are asked for are written into `slopes`' tensors.
-
-    One of those may be `logits` itself. The slopes are taken before any soft cap.
-    """
+    sloped: tuple[str, ...],
+) -> tuple[Tensor, list[Tensor]]:
+    """[columns, tokens], and the slopes of those named, at the logits before any soft cap."""
     policy = distribution(logits, temperature)
     entropy, index = policy.entropy(), targets[:, None]
     columns = [policy.logp.gather(1, index)[:, 0], entropy]
-    uncap = 1 - (logits.to(policy.p.dtype) / softcap).square() if softcap and slopes else None
     if teacher and opinion is not None:
         own = teacher.config.temperature
         student = policy if own == temperature else distribution(logits, own)
         compared, gradient = compare(student, opinion, targets, teacher.config, teacher.overlap_k)
         columns += compared
 
-    def write(name: str, slope: Tensor, factor: float) -> None:
-        torch.mul(slope if uncap is None else slope * uncap, factor, out=slopes[name])
-
     # With z = logits / T, a gradient g at the log-probs is g - p sum(g) at z.
-    if "divergence" in slopes:
+    slopes = {}
+    if "divergence" in sloped:
         total = gradient.sum(-1, keepdim=True)
-        write("divergence", gradient.addcmul_(student.p, total, value=-1), 1 / own)
-    if "entropy" in slopes:  # dH / dz = -p (logp + H)
-        write("entropy", (policy.logp + entropy[:, None]).mul_(policy.p), -1 / temperature)
-    if "logprobs" in slopes:  # d logp_y / dz = onehot(y) - p
+        slopes["divergence"] = gradient.addcmul_(student.p, total, value=-1).div_(own)
+    if "entropy" in sloped:  # dH / dz = -p (logp + H)
+        slopes["entropy"] = (policy.logp + entropy[:, None]).mul_(policy.p).div_(-temperature)
+    if "logprobs" in sloped:  # d logp_y / dz = onehot(y) - p
         away = policy.p.scatter_add_(1, index, policy.p.new_full(index.shape, -1))
-        write("logprobs", away, -1 / temperature)
-    return torch.stack(columns)
+        slopes["logprobs"] = away.div_(-temperature)
+    if softcap:
+        for slope in slopes.values():
+            slope *= 1 - (logits.to(slope.dtype) / softcap).square()
+    return torch.stack(columns), [slopes[name].to(logits.dtype) for name in sloped]

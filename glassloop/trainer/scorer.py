@@ -70,6 +70,7 @@ class Scorer(nn.Module):
         self.temperature = temperature
         self.route, self.compiled = Route.PLAIN, False
         self.head = ChunkedHead(None, None, chunk)
+        self._tokens = 0  # of the micro-batch at hand
         self._own_attention = model.config._attn_implementation  # it has no public getter
 
     def take(self, route: Route) -> None:
@@ -93,12 +94,21 @@ class Scorer(nn.Module):
         self.compiled = on
         self.take(self.route)
 
-    def checkpoint_layers(self) -> None:
-        """transformers' own switch works only in training mode, which would turn dropout on."""
-        if not (layers := self._layers()):
+    def checkpoint_layers(self, above: int = 0) -> None:
+        """In micro-batches of more tokens than `above`.
+
+        transformers' own switch works only in training mode, which would turn dropout on.
+        """
+
+        def run(forward: Any, *args: Any, **kwargs: Any) -> Any:
+            if self._tokens <= above:
+                return forward(*args, **kwargs)
+            return checkpoint(forward, *args, use_reentrant=False, **kwargs)
+
+        if not (above or self._layers()):
             raise UserError("This model marks no layers: set train.gradient_checkpointing=false.")
-        for layer in layers:
-            layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)
+        for layer in self._layers():
+            layer.forward = partial(run, layer.forward)
 
     def forward(
         self,
@@ -108,6 +118,7 @@ class Scorer(nn.Module):
         as_teacher: bool = False,
     ) -> tuple[Any, ...]:
         """As `ChunkedHead.forward`, over the batch's response tokens."""
+        self._tokens = batch.input_ids.numel()
         inputs: dict[str, Any] = {"input_ids": batch.input_ids, "use_cache": False}
         if self.route.shares_prompts:
             inputs["position_ids"] = batch.positions

@@ -1,0 +1,78 @@
+"""A job in glassloop, with its default settings and all its monitoring."""
+
+import json
+from dataclasses import replace
+from importlib.util import find_spec
+from typing import Any
+
+import glassloop
+from benchmarks.speed import workloads
+from benchmarks.speed.jobs import Recorder
+from glassloop.metrics.reporter import Reporter
+from glassloop.rollout.engine import Request
+from glassloop.rollout.vllm_engine import VllmEngine
+from glassloop.trainer import loop
+
+
+def fix_lengths(workload: workloads.Workload) -> None:
+    """A random model's responses end only where the workload says."""
+    submit, rows = VllmEngine.submit, {}
+
+    def submit_fixed(engine: VllmEngine, request: Request) -> None:
+        if "/" in request.id:  # group/repetition/turn; the start-up check's have no group
+            group, repetition, *_ = request.id.split("/")
+            row = rows.setdefault(group, len(rows))
+            length = workload.length(row * workloads.SAMPLES + int(repetition))
+            left = workload.prompt_tokens + length - len(request.prompt_ids)
+            sampling = replace(request.sampling, max_new_tokens=left, stop_ids=())
+            request = replace(request, sampling=sampling)
+        submit(engine, request)
+
+    VllmEngine.submit = submit_fixed
+
+
+def record_steps(recorder: Recorder) -> None:
+    report, validate = Reporter.step, loop.validate
+
+    def report_timed(self: Reporter, step: int, groups: Any, facts: Any, seconds: Any) -> None:
+        report(self, step, groups, facts, seconds)
+        tokens = sum(len(t.response_ids) for group in groups for t in group.trajectories)
+        recorder.step(tokens=tokens, **seconds)
+
+    def begin(run: Any, policy: Any, step: int) -> None:
+        validate(run, policy, step)
+        if step == 0:
+            recorder.begin()
+
+    Reporter.step, loop.validate = report_timed, begin
+
+
+def main() -> None:
+    recorder = Recorder()
+    job, workload = recorder.job, recorder.job.workload
+    settings = {
+        "model.name": str(recorder.models / "student"),
+        "data": {"train": str(recorder.folder / "rows.jsonl"), "shuffle": False},
+        "rollout.engine": "vllm",
+        "rollout.prompts_per_step": workload.prompts,
+        "rollout.samples_per_prompt": workloads.SAMPLES,
+        "rollout.max_new_tokens": workload.longest,
+        "train.steps": job.steps,
+        "run.dir": str(recorder.folder / "run"),
+        "run.wandb": "offline" if find_spec("wandb") else "off",
+    }
+    if workload.teacher:
+        settings["teacher.model"] = str(recorder.models / "teacher")
+        settings["objective"] = {"policy_weight": 0, "distill_weight": 1}
+    else:
+        settings["reward.name"] = f"{workloads.__file__}:reward"
+    fix_lengths(workload)
+    record_steps(recorder)
+    overrides = [f"{key}={json.dumps(value)}" for key, value in settings.items()]
+    overrides += [f"{key}={value}" for key, value in job.settings.items()]
+    glassloop.train(glassloop.load_config(None, overrides))
+    recorder.finish()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,55 @@
+"""TRL with glassloop's precision, optimizer and ZeRO stage, and its own fastest settings."""
+
+import os
+import socket
+from functools import partialmethod
+from typing import Any
+
+import torch
+
+
+def settings(engine: str, model: str, longest: int, samples: int) -> dict[str, Any]:
+    """Arguments for any of TRL's configs. Call it before importing TRL."""
+    on_gpu = torch.cuda.is_available()
+    with socket.socket() as free:  # TRL needs a launcher's variables for DeepSpeed and vLLM
+        free.bind(("127.0.0.1", 0))
+        os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(free.getsockname()[1]))
+    os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE="1", VLLM_NO_USAGE_STATS="1")
+    import glassloop.trainer.zero  # noqa: F401  (it spares DeepSpeed a minute of compiling)
+
+    if engine == "vllm" and not on_gpu:
+        _make_vllm_work_on_a_cpu(model, longest, samples)
+    return {
+        "use_vllm": engine == "vllm",
+        "vllm_max_model_length": longest,
+        "use_cpu": not on_gpu,
+        "bf16": on_gpu,
+        "model_init_kwargs": {"dtype": "bfloat16" if on_gpu else "float32"},
+        "gradient_checkpointing": False,
+        "pad_to_multiple_of": "auto" if on_gpu else None,  # padding only costs a CPU time
+        "optim": "adamw_torch_fused",
+        "lr_scheduler_type": "constant",
+        "deepspeed": {
+            "zero_optimization": {"stage": 2, "reduce_bucket_size": 50_000_000},
+            "bf16": {"enabled": on_gpu},
+            "gradient_clipping": "auto",
+            "train_micro_batch_size_per_gpu": "auto",
+            "gradient_accumulation_steps": "auto",
+        },
+        "logging_steps": 1,
+        "save_strategy": "no",
+        "report_to": "none",
+        "disable_tqdm": True,
+    }
+
+
+def _make_vllm_work_on_a_cpu(model: str, longest: int, samples: int) -> None:
+    """Unaided, TRL's weight sync fails there. It gets glassloop's remedy, and all its tuning."""
+    import vllm
+    from transformers import AutoConfig
+
+    from glassloop.rollout.vllm_engine import prepare_for_cpu
+
+    args = prepare_for_cpu(AutoConfig.from_pretrained(model), torch.float32, longest, samples)
+    del args["enable_chunked_prefill"]  # TRL's requests have no seeds, so it may keep that
+    vllm.LLM.__init__ = partialmethod(vllm.LLM.__init__, **args)
