@@ -52,15 +52,16 @@ def test_a_model_that_does_not_compile_trains_as_it_is(cluster, models, monkeypa
 
 @pytest.mark.parametrize(
     ("setting", "response", "passes"),
-    [("null", 20, 1), ("null", 300, 2), ("false", 300, 1), ("true", 20, 2)],
+    [("null", 20, [1, 1]), ("null", 400, [2, 1]), ("false", 400, [1, 1]), ("true", 20, [2, 2])],
 )
-def test_a_cpu_recomputes_only_large_micro_batches(cluster, models, setting, response, passes):
+def test_a_cpu_recomputes_only_what_exceeds_its_room(cluster, models, setting, response, passes):
     settings = f"train.gradient_checkpointing={setting}", "metrics.update_kl_samples=0"
     policy, plain = start(cluster, models(), "train.head_chunk_tokens=512", *settings)
     calls = []
-    policy.model.model.layers[0].self_attn.register_forward_pre_hook(lambda *_: calls.append(1))
+    for layer in policy.model.model.layers:
+        layer.self_attn.register_forward_pre_hook(lambda module, _: calls.append(module.layer_idx))
     assert_plain_gradient(policy, plain, groups_of([[1.0, -1.0, 0.5, 2.0]], 10, response))
-    assert len(calls) == passes
+    assert [calls.count(0), calls.count(1)] == passes
 
 
 @pytest.mark.parametrize(("kind", "mlp"), [("llama", 3 * 64 * 96), ("moe", 64 * (4 + 2 * 3 * 32))])

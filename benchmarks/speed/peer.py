@@ -52,4 +52,5 @@ def _make_vllm_work_on_a_cpu(model: str, longest: int, samples: int) -> None:
 
     args = prepare_for_cpu(AutoConfig.from_pretrained(model), torch.float32, longest, samples)
     del args["enable_chunked_prefill"]  # TRL's requests have no seeds, so it may keep that
-    vllm.LLM.__init__ = partialmethod(vllm.LLM.__init__, **args)
+    # Left to choose, vLLM samples a float32 model in bfloat16, which most CPUs only emulate.
+    vllm.LLM.__init__ = partialmethod(vllm.LLM.__init__, dtype="float32", **args)

@@ -294,7 +294,7 @@ class TrainConfig(Section):
     zero_stage: int = Field(2, ge=1, le=3)
     """ZeRO shards the optimizer (1), the gradients too (2), or the weights too (3)."""
     gradient_checkpointing: bool | None = None
-    """Compute activations twice to save memory. Unset: on a CPU at ZeRO 1-2, over 1,024 tokens."""
+    """Compute activations twice to save memory. Unset: on a CPU, those beyond 1,280 tokens'."""
     offload_optimizer: bool = False
     """Keep the optimizer's state and the master weights in host memory."""
     deepspeed: dict[str, Any] = {}

@@ -22,6 +22,9 @@ from glassloop.trainer.zero import FrozenModel, ZeroModel
 
 log = logging.getLogger(__name__)
 
+# By default a CPU keeps this many tokens' activations, so that a shared prompt costs no memory.
+CPU_KEPT_TOKENS = 1280
+
 
 class Policy:
     def __init__(
@@ -36,7 +39,7 @@ class Policy:
         if recompute := config.train.gradient_checkpointing:
             scorer.checkpoint_layers()
         elif recompute is None and cluster.device.type == "cpu" and config.train.zero_stage < 3:
-            scorer.checkpoint_layers(above=1024)  # at ZeRO 3, all ranks would have to choose alike
+            scorer.checkpoint_layers(CPU_KEPT_TOKENS)  # at ZeRO 3, ranks must all choose alike
 
         # Before the optimizer takes its room: a teacher is whole until it is sharded or offloaded.
         self.teacher: Teacher | None = None

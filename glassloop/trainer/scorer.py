@@ -94,21 +94,22 @@ class Scorer(nn.Module):
         self.compiled = on
         self.take(self.route)
 
-    def checkpoint_layers(self, above: int = 0) -> None:
-        """In micro-batches of more tokens than `above`.
+    def checkpoint_layers(self, kept_tokens: int = 0) -> None:
+        """The last layers are spared, as far as they hold no more than all would at `kept_tokens`.
 
         transformers' own switch works only in training mode, which would turn dropout on.
         """
 
-        def run(forward: Any, *args: Any, **kwargs: Any) -> Any:
-            if self._tokens <= above:
+        def run(forward: Any, room: float, *args: Any, **kwargs: Any) -> Any:
+            if self._tokens <= room:
                 return forward(*args, **kwargs)
             return checkpoint(forward, *args, use_reentrant=False, **kwargs)
 
-        if not (above or self._layers()):
+        layers = self._layers()
+        if not (layers or kept_tokens):
             raise UserError("This model marks no layers: set train.gradient_checkpointing=false.")
-        for layer in self._layers():
-            layer.forward = partial(run, layer.forward)
+        for from_last, layer in enumerate(reversed(layers), 1):
+            layer.forward = partial(run, layer.forward, kept_tokens * len(layers) / from_last)
 
     def forward(
         self,
