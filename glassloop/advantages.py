@@ -38,5 +38,6 @@ def _reward(trajectory: Trajectory, config: Config) -> float | None:
     score = grade.score if grade.error is None else reward.failure_reward
     if score is None:
         return None
-    length, limit = len(trajectory.response_ids), config.rollout.response_limit()
+    limit = config.rollout.response_limit()
+    length = limit if trajectory.finish_reason == "loop" else len(trajectory.response_ids)
     return score - reward.overlong_penalty * overlong_penalty(length, limit, reward.overlong_buffer)

@@ -108,6 +108,11 @@ class Trajectory:
         return self.finish_reason == "length"
 
     @property
+    def unfinished(self) -> bool:
+        """A loop that was ended early would have run to the limit, and must not fare better."""
+        return self.finish_reason in ("length", "loop")
+
+    @property
     def on_policy(self) -> bool:
         return self.rollout_logprobs is not None
 

@@ -96,7 +96,7 @@ class PlainTrainer:
             samples = [(groups[i], t) for i in numbers for t in groups[i].trajectories]
             losses, divergences, confidences = [], [], []
             for g, t in samples:
-                if o.mask_truncated and t.finish_reason == "length":
+                if o.mask_truncated and t.finish_reason in ("length", "loop"):
                     continue
                 (cur, entropy), (old, ref) = self._score(self.model, g, t), fixed[id(t)]
                 roll = None if t.rollout_logprobs is None else torch.tensor(t.rollout_logprobs)

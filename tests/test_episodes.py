@@ -126,6 +126,14 @@ def test_the_limits_of_a_turn_and_of_an_episode_are_separate(play, reply, limit,
     assert all(t.loss_mask[-1] and max(map(len, spans(t)[::2])) <= 10 for t in episodes)
 
 
+def test_a_loop_ends_the_episode(play, monkeypatch):
+    """Otherwise a later turn's reason would hide it."""
+    monkeypatch.setattr("glassloop.rollout.turn.is_loop", lambda ids: True)
+    _, episodes = play(Echo, "rollout={loop_tokens: 8, max_new_tokens: 20}", count=4)
+    looped = [t for t in episodes if len(spans(t)[0]) == 8]
+    assert looped and {(t.finish_reason, t.num_turns) for t in looped} == {("loop", 1)}
+
+
 @pytest.mark.parametrize("kind", ["plain", "async"])
 def test_a_slow_tool_holds_up_no_other_episode(play, kind):
     """The slow one's first step returns only when the other has closed."""

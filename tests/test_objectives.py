@@ -12,6 +12,7 @@ from tiny import configure, make_groups
 
 from glassloop.advantages import assign_advantages, group_advantages, has_signal
 from glassloop.configs.schema import ObjectiveConfig, TrainConfig
+from glassloop.trainer.minibatch import Minibatch
 from glassloop.trainer.objectives import Tokens, kl_estimate, sample_weights, token_losses
 from glassloop.trainer.schedule import learning_rate
 from glassloop.trajectory import Grade
@@ -45,6 +46,20 @@ def test_penalties_and_failures_shape_the_reward_but_not_the_score(failure, expe
     assert [t.reward for t in group.trajectories] == [1, 0.75, 0.5, expected, None]
     assert group.trajectories[0].advantage > 0 == group.trajectories[4].advantage
     assert not has_signal(group)
+
+
+def test_a_loop_that_was_ended_early_fares_as_if_it_had_run_on():
+    (group,) = make_groups([[0] * 3])
+    for t, reason in zip(group.trajectories, ["stop", "loop", "length"], strict=True):
+        length = 10 if reason == "length" else 2
+        t.response_ids, t.loss_mask = np.zeros(length), np.ones(length, bool)
+        t.finish_reason, t.grade = reason, Grade(1.0, True)
+    settings = "reward.overlong_buffer=4", "objective.mask_truncated=true"
+    config = configure("m", "rollout.max_new_tokens=10", *settings)
+    assign_advantages(group, config)
+    assert [t.reward for t in group.trajectories] == [1, 0, 0]
+    minibatch = Minibatch(config, dict(enumerate(group.trajectories)), set(), None)
+    assert [minibatch.learns_from(i) for i in range(3)] == [True, False, False]
 
 
 def tokens_of(cur, old, roll, ref, entropy, advantages, lengths):

@@ -11,10 +11,11 @@ from hypothesis import strategies as st
 from tiny import VOCAB, configure, make_groups, make_tokenizer, open_model, plain_scores
 
 from glassloop import UserError
+from glassloop.configs.schema import TrainConfig
 from glassloop.trainer.attention import SharedPrompts
 from glassloop.trainer.head import ChunkedHead, Loss
 from glassloop.trainer.packing import FILLER, Sample, pack, plan, row_tokens
-from glassloop.trainer.probe import choose_route
+from glassloop.trainer.probe import take_best_route
 from glassloop.trainer.scorer import Route, Scorer, load_model
 
 CPU = torch.device("cpu")
@@ -59,11 +60,11 @@ def assert_own_scores(scorer, model, route, samples, backward=False):
         ("own_attention", Route.ROWS, "do not keep packed samples apart"),
     ],
 )
-def test_each_model_takes_a_route_that_gives_its_own_gradient(models, kind, route, reason):
+def test_each_model_takes_a_route_that_gives_its_own_gradient(cluster, models, kind, route, reason):
     scorer, model = open_scorer(models(kind)), open_model(models(kind))
-    chosen, why = choose_route(scorer, make_tokenizer())
-    assert chosen is route and reason in why and bool(why) == bool(reason)
-    assert choose_route(open_scorer(models(kind), "bfloat16"), make_tokenizer())[0] is route
+    for each in scorer, open_scorer(models(kind), "bfloat16"):
+        said = take_best_route(each, make_tokenizer(), cluster, TrainConfig())
+        assert each.route is route and reason in said and ("because" in said) == bool(reason)
 
     assert_own_scores(scorer, model, route, samples_of(make_groups([[0] * 4] * 3)), backward=True)
 

@@ -14,6 +14,7 @@ from glassloop.metrics.batch import Values, batch_of
 from glassloop.metrics.families import METRICS
 from glassloop.metrics.metric import evaluate
 from glassloop.metrics.splits import Categories
+from glassloop.rollout.vllm_engine import batch_limits
 
 pytestmark = pytest.mark.slow
 
@@ -92,3 +93,17 @@ def test_the_benchmark_gives_both_trainers_the_same_work():
     result = subprocess.run(command, capture_output=True, text=True, cwd=root, timeout=900)
     assert result.returncode == 0, result.stderr[-4000:]
     assert "| gkd | TRL" in result.stdout and "| gkd | glassloop" in result.stdout
+
+
+@pytest.mark.parametrize(
+    ("samples", "given", "expected"),
+    [
+        (256, {}, []),
+        (328, {}, [336]),
+        (520, {}, [528, 528]),
+        (5000, {}, [1024, 1024]),
+        (520, {"cudagraph_capture_sizes": [8]}, [528]),
+    ],
+)
+def test_a_gpu_takes_the_batch_in_one_wave_and_one_graph(samples, given, expected):
+    assert list(batch_limits(samples, given).values()) == expected

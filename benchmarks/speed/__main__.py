@@ -17,6 +17,8 @@ ON_A_GPU = torch.cuda.is_available()
 # TRL's fastest on 2 CPU cores, and guesses for a GPU. --trl-micro-batch tries several.
 MICRO_BATCH = {"long": 4, "tail": 2} if ON_A_GPU else {"long": 1}
 USUAL_MICRO_BATCH = 16 if ON_A_GPU else 2
+# The defaults leave room for a small card. These are as untried as TRL's.
+OURS = {"train.micro_batch_tokens": 8192, "train.head_chunk_tokens": 2048} if ON_A_GPU else {}
 # Carry-over waits for its stragglers once in five steps, so it is timed over two such rounds.
 CARRY_OVER_STEPS = 10
 
@@ -53,12 +55,12 @@ def compare(name: str, workload: Workload, args: argparse.Namespace, models: Pat
     sizes = args.trl_micro_batch or [MICRO_BATCH.get(name, USUAL_MICRO_BATCH)]
     # Only vLLM can be told each response's length, and `generate` would drag all along with one.
     for engine, size in product(["vllm"] if workload.tail else args.trl_engine, sizes):
-        settings = {"engine": engine, "micro_batch": size}
+        settings = {"engine": engine, "micro_batch": size, "checkpointing": args.trl_checkpointing}
         theirs.append(Timing(run(replace(job, settings=settings), models)))
         print(
             f"| {name} | TRL, {engine}, micro-batch {size} | {theirs[-1].cells()} | | |", flush=True
         )
-    job = replace(job, trainer="glassloop", settings=dict(s.split("=", 1) for s in args.set))
+    job = replace(job, trainer="glassloop", settings=OURS | dict(s.split("=", 1) for s in args.set))
     if workload.tail:
         settings = {"rollout.carry_over": "true"} | job.settings
         job = replace(job, steps=CARRY_OVER_STEPS, settings=settings)
@@ -79,6 +81,7 @@ def main() -> None:
         "--trl-engine", nargs="+", choices=["vllm", "transformers"], default=["vllm"]
     )
     parser.add_argument("--trl-micro-batch", nargs="+", type=int)
+    parser.add_argument("--trl-checkpointing", action="store_true", help="where memory needs it")
     parser.add_argument("--set", nargs="+", default=[], metavar="KEY=VALUE", help="for glassloop")
     args = parser.parse_args()
     if unknown := set(args.workloads) - workloads.keys():

@@ -68,7 +68,10 @@ def main() -> None:
         "per_device_train_batch_size": micro_batch,
         "gradient_accumulation_steps": samples // micro_batch,
         "shuffle_dataset": False,
-        "generation_kwargs": {} if engine == "vllm" else {"min_new_tokens": workload.longest},
+        "gradient_checkpointing": job.settings["checkpointing"],
+        "generation_kwargs": (
+            {"detokenize": False} if engine == "vllm" else {"min_new_tokens": workload.longest}
+        ),
     }
     import trl
 

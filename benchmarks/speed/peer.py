@@ -26,7 +26,7 @@ def settings(engine: str, model: str, longest: int, samples: int) -> dict[str, A
         "bf16": on_gpu,
         "model_init_kwargs": {"dtype": "bfloat16" if on_gpu else "float32"},
         "gradient_checkpointing": False,
-        "pad_to_multiple_of": "auto" if on_gpu else None,  # padding only costs a CPU time
+        "pad_to_multiple_of": None,  # padding only adds work here
         "optim": "adamw_torch_fused",
         "lr_scheduler_type": "constant",
         "deepspeed": {

@@ -129,7 +129,7 @@ class RolloutConfig(Section):
     max_staleness: int = Field(4, ge=1)
     """The steps that a group may be carried over. Then the step waits for it."""
     loop_tokens: int | None = Field(None, ge=8)
-    """After each so many tokens, end a turn if they repeat one pattern four times or more."""
+    """After each so many tokens, end a response if they repeat one pattern four times or more."""
     sleep: bool = False
     """Free vLLM's weights and cache while the trainer works."""
     gpu_memory_utilization: float = Field(0.3, gt=0, le=1)
@@ -192,7 +192,7 @@ class ObjectiveConfig(Section):
     importance_min: float | None = Field(None, ge=0, le=1)
     """The weight's lower bound when masking. Unset: 1 / `importance_max`."""
     mask_truncated: bool = False
-    """Leave responses that hit the length limit out of the loss and its denominator."""
+    """Leave responses that hit the length limit, or loop, out of the loss and its denominator."""
     beta: float = Field(0.5, ge=0, le=1)
     """The generalised JSD's mix: 0 is KL(teacher, student), and 1 the reverse."""
     temperature: float = Field(1.0, gt=0)

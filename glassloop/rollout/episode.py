@@ -114,7 +114,7 @@ class Episode:
             text = yield from self._speak(opening.ids, min(per_turn, limit - len(self._ids)))
             exchange.messages.append({"role": "assistant", "content": text})
             replies, done = yield from self._step(exchange, text)
-            if done:
+            if done or self._finish_reason == "loop":
                 return
             if self._turn_count == rollout.max_turns:
                 exchange.out_of_turns = True

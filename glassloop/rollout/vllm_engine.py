@@ -71,9 +71,7 @@ class VllmEngine:
         if torch.cuda.is_available():
             args["gpu_memory_utilization"] = config.rollout.gpu_memory_utilization
             args["enable_sleep_mode"] = config.rollout.sleep
-            # By default, a batch over 256 may run in waves, and one over 512 has no CUDA graph.
-            if samples > 256:
-                args["max_num_seqs"] = args["max_cudagraph_capture_size"] = min(samples, 1024)
+            args |= batch_limits(samples, config.rollout.engine_args)
         else:
             args |= prepare_for_cpu(model_config, dtype, max_len, samples)
         try:
@@ -148,6 +146,15 @@ class VllmEngine:
 
     def close(self) -> None:
         self.llm.llm_engine.engine_core.shutdown()
+
+
+def batch_limits(samples: int, given: dict[str, Any]) -> dict[str, int]:
+    """By default, a batch over 256 may run in waves, and one over 512 has no CUDA graph."""
+    size = min(-(-samples // 16) * 16, 1024)  # graphs of that size come in steps of 16
+    limits = {"max_num_seqs": size} if size > 256 else {}
+    if size > 512 and not {"cudagraph_capture_sizes", "compilation_config"} & given.keys():
+        limits["max_cudagraph_capture_size"] = size
+    return limits
 
 
 def _completion(result: Any) -> Completion:

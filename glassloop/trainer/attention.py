@@ -91,10 +91,10 @@ class SharedPrompts:
         segments = torch.arange(len(prompts)).repeat_interleave(torch.tensor(self._sizes))
         # The kernel looks up whole tiles, so the tables run to the end of the last one.
         segment, prompt, position = (
-            F.pad(table.to(device), (0, -length % BLOCK), value=-1)
+            F.pad(table.to(device, non_blocking=True), (0, -length % BLOCK), value=-1)
             for table in (segments, torch.tensor(prompts)[segments], self._positions)
         )
-        reach = torch.tensor(window or length, device=device)
+        reach = torch.full((), window or length, device=device)  # no copy, so no wait
 
         def visible(batch: Tensor, head: Tensor, q: Tensor, k: Tensor) -> Tensor:
             related = (segment[k] == segment[q]) | (segment[k] == prompt[q])
@@ -106,7 +106,11 @@ class SharedPrompts:
 
 @cache
 def _for_device(function: Callable[..., Any], on_gpu: bool) -> Callable[..., Any]:
-    return torch.compile(function) if on_gpu else function
+    if not on_gpu:
+        return function
+    # Student, teacher, training and scoring each need a graph. Past the limit of 8, flex attention
+    # would silently run uncompiled and build whole score matrices. `fullgraph` raises instead.
+    return torch._dynamo.config.patch(recompile_limit=64)(torch.compile(function, fullgraph=True))
 
 
 def _dense_attention(

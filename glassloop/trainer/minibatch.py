@@ -100,8 +100,8 @@ class Minibatch:
     def _token_weights(self, included: set[int]) -> dict[int, np.ndarray]:
         config = self._config.objective
         counts = [
-            t.loss_mask.sum() * (index in included and not (config.mask_truncated and t.truncated))
-            for index, t in self._members.items()
+            t.loss_mask.sum() * (i in included and not (config.mask_truncated and t.unfinished))
+            for i, t in self._members.items()
         ]
         shares = sample_weights(counts, config.aggregation, self._config.rollout.response_limit())
         members = zip(self._members.items(), shares, strict=True)

@@ -43,11 +43,6 @@ def take_best_route(scorer: Scorer, tokenizer: Any, cluster: Cluster, config: Tr
     return route.value + note
 
 
-def choose_route(scorer: Scorer, tokenizer: Any) -> tuple[Route, str]:
-    """The route to take, and why no faster one was: empty if there is none."""
-    return _choose(scorer, _checker(scorer, tokenizer))
-
-
 def _checker(scorer: Scorer, tokenizer: Any) -> Callable[[Route], str]:
     """A function that tells what is wrong with a route: nothing, if it agrees with the model."""
     text = np.resize(tokenizer.encode(TEXT, add_special_tokens=False), 64)
@@ -72,6 +67,7 @@ def _checker(scorer: Scorer, tokenizer: Any) -> Callable[[Route], str]:
 
 
 def _choose(scorer: Scorer, fault: Callable[[Route], str]) -> tuple[Route, str]:
+    """The route to take, and why no faster one was: empty if there is none."""
     if reason := fault(Route.ROWS):
         return Route.PLAIN, f"its head is not a plain linear layer ({reason})"
     # A short probe cannot show a limit that only long samples reach, such as attention in chunks.
