@@ -1,7 +1,7 @@
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: install demo test lint quick bench docs bubblewrap
+.PHONY: install demo test lint quick bench docs bubblewrap chromium
 
 install: $(INSTALLED)
 
@@ -12,15 +12,18 @@ $(INSTALLED): install.sh pyproject.toml constraints.txt
 demo: $(INSTALLED)
 	$(BIN)/glassloop train
 
-test: lint bubblewrap
+test: lint bubblewrap chromium
 	$(BIN)/pytest
 
-quick: lint bubblewrap
+quick: lint bubblewrap chromium
 	$(BIN)/pytest -m "not slow"
 
-# The sandbox's tests skip without it, so a machine that cannot install it is no failure.
+# The tests that need these two skip without them, so a machine that cannot install one is no failure.
 bubblewrap:
-	@bash install_bubblewrap.sh || echo "Could not install bubblewrap: see docs/sandbox.md." >&2
+	@bash install_program.sh bwrap bubblewrap || echo "Could not install bubblewrap: see docs/sandbox.md." >&2
+
+chromium:
+	@bash install_program.sh chromium chromium || echo "Could not install Chromium: the report's page is not tested." >&2
 
 bench: $(INSTALLED)
 	$(BIN)/python -m benchmarks.speed $(ARGS)

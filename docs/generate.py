@@ -9,6 +9,7 @@ from pydantic_core import to_jsonable_python
 
 from glassloop.configs.loader import settings
 from glassloop.metrics import validation
+from glassloop.metrics.diagnosis.rules import RULES
 from glassloop.metrics.families import FAMILIES, METRICS
 
 NOTICE = "<!-- Written by docs/generate.py from {}. Edit that, then run `make docs`. -->\n"
@@ -95,6 +96,13 @@ def metrics() -> Iterator[str]:
     yield table(["Reducer", "Meaning"], map(list, sorted(reducers.items())))
 
 
+def rules() -> Iterator[str]:
+    yield from ("# Rules\n", NOTICE.format("glassloop/metrics/diagnosis/rules/"))
+    yield "A finding is a `warning` unless its rule says otherwise. See [Diagnosis](diagnosis.md).\n"
+    rows = ([f"`{rule.name}`", " ".join(str(rule.judge.__doc__).split())] for rule in RULES)
+    yield table(["Rule", "When it speaks"], rows)
+
+
 if __name__ == "__main__":
-    for page in (configuration, metrics):
+    for page in (configuration, metrics, rules):
         Path(__file__).with_name(f"{page.__name__}.md").write_text("\n".join(page()))

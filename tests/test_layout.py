@@ -41,7 +41,7 @@ def test_each_outside_system_has_one_module(library, module):
     assert {str(path) for path, name in imports() if name.split(".")[0] == library} == {module}
 
 
-@pytest.mark.parametrize("page", ["configuration", "metrics"])
+@pytest.mark.parametrize("page", ["configuration", "metrics", "rules"])
 def test_generated_pages_are_current(page):
     expected = "\n".join(runpy.run_path(ROOT / "docs" / "generate.py")[page]())
     assert (ROOT / "docs" / f"{page}.md").read_text() == expected, "run `make docs`"

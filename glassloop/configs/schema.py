@@ -130,6 +130,8 @@ class RolloutConfig(Section):
     """The steps that a group may be carried over. Then the step waits for it."""
     loop_tokens: int | None = Field(None, ge=8)
     """After each so many tokens, end a response if they repeat one pattern four times or more."""
+    sync_weights: bool = True
+    """`false` leaves the engine with its first weights, to show what that fault looks like."""
     sleep: bool = False
     """Free vLLM's weights and cache while the trainer works."""
     gpu_memory_utilization: float = Field(0.3, gt=0, le=1)
@@ -331,6 +333,10 @@ class MetricsConfig(Section):
     """A response repeats itself if its last so many characters compress more than tenfold."""
     update_kl_samples: int | None = Field(None, ge=0)
     """Samples scored again after a step, for `update_kl`. Unset: 1 in 64, at least 1. 0: none."""
+    reference_kl: bool = False
+    """Load the starting model and log the KL to it, even with `objective.kl_coef=0`."""
+    report: bool = True
+    """Keep `report.html` in the run's folder up to date."""
     table_every: int = Field(10, ge=0)
     """Steps between wandb tables of all trajectories, from the first step on. 0: no tables."""
     print_every: int = Field(0, ge=0)
@@ -350,6 +356,8 @@ class RunConfig(Section):
     """Decides the order of the data and every sample."""
     resume: bool | Name = False
     """`true` goes on from the newest checkpoint in `run.dir`; a path, from that checkpoint."""
+    stop_on_critical: bool = False
+    """Save a checkpoint and exit with status 2 on a critical [finding](diagnosis.md)."""
     wandb: Annotated[
         Literal["auto", "online", "offline", "off"],
         BeforeValidator(lambda value: "off" if value is False else value),  # YAML 1.1 writes this

@@ -1,5 +1,6 @@
 """Turns each step into metrics, files and console lines, off the loop's thread."""
 
+import json
 import logging
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -12,10 +13,12 @@ import numpy as np
 
 from glassloop.configs.schema import Config
 from glassloop.console import Console
-from glassloop.metrics import display, sinks, trajectories
+from glassloop.metrics import display, logbook, sinks, trajectories
 from glassloop.metrics.batch import Values, batch_of, column
+from glassloop.metrics.diagnosis.doctor import Doctor
 from glassloop.metrics.families import METRICS
 from glassloop.metrics.metric import evaluate
+from glassloop.metrics.report.refresher import Refresher
 from glassloop.metrics.splits import Categories
 from glassloop.metrics.validation import teacher_gaps, validation_metrics
 from glassloop.metrics.wandb_sink import WandbSink, wandb_mode
@@ -45,6 +48,8 @@ class Reporter:
         self._wandb: WandbSink | None = None
         self._tensorboard: sinks.TensorBoardSink | None = None
         self._step_ends: list[float] = []
+        self._doctor, self._report = Doctor(), Refresher(folder, lambda: self._guard("the report"))
+        self.critical: list[str] = []  # the rules that have turned critical since this start
 
     @contextmanager
     def writing(self, first_step: int) -> Iterator[None]:
@@ -59,6 +64,9 @@ class Reporter:
         if self._config.metrics.tensorboard:
             with self._guard("TensorBoard"):
                 self._tensorboard = sinks.TensorBoardSink(self._folder / "tensorboard", first_step)
+        if first_step:  # what was found before a resume is not announced again
+            with self._guard("findings.json"):
+                self._doctor.read(logbook.read_rows(self._folder / logbook.NAME))
         failed = True
         try:
             with ThreadPoolExecutor(1, "reporter") as self._thread:
@@ -67,6 +75,8 @@ class Reporter:
             failed = False
         finally:
             self._thread = None
+            if self._report.close():
+                log.info(f"The report is {self._folder / 'report.html'}.")
             with self._guard("TensorBoard"):
                 if self._tensorboard:
                     self._tensorboard.close()
@@ -103,20 +113,25 @@ class Reporter:
         seconds: Mapping[str, float],
         ended: float,
     ) -> None:
-        config, settings = self._config, self._config.metrics
+        config, settings, objective = self._config, self._config.metrics, self._config.objective
+        cut = objective.distill_estimator == "distribution"
         trained = [group for group in groups if not group.discarded]
         on_policy = groups[0].trajectories[0].on_policy
         graded, hinted = on_policy and self._graded(groups), config.teacher.self_distill
-        batch = batch_of(trained, config.objective, settings.repetition_window, graded, hinted)
+        batch = batch_of(trained, objective, settings.repetition_window, graded, hinted)
         batch.seconds = Values(seconds)
         batch.step = Values(
             facts,
             number=step,
+            groups=len(trained),
+            samples=batch.size,
+            policy_weight=objective.policy_weight,
+            top_k=(objective.top_k or 0) * cut if config.teacher.kind else None,
             trained_version=step - 1 if config.rollout.carry_over else None,
             updates=config.train.updates_per_step,
             response_limit=config.rollout.response_limit(),
             on_policy=on_policy if config.teacher.kind else None,
-            entropy_weighting=config.objective.entropy_weighting if hinted else None,
+            entropy_weighting=objective.entropy_weighting if hinted else None,
             sampled_tokens=sum(len(t.response_ids) for g in groups for t in g.trajectories),
         )
         if config.rollout.max_refills:
@@ -135,6 +150,7 @@ class Reporter:
         rows = self._keep(step, groups, validation=False, tabled=tabled)
         if settings.print_every and step % settings.print_every == 0:
             log.info(display.format_groups(rows))
+        self._explain(step, row)
 
     def _validation(self, step: int, groups: list[Group], seconds: Mapping[str, float]) -> None:
         found = validation_metrics(groups, self._categories, self._graded(groups))
@@ -142,6 +158,20 @@ class Reporter:
         row = self._log(step, found | _timings(seconds))
         log.info(display.format_validation(row))
         self._keep(step, groups, validation=True, tabled=bool(self._config.metrics.table_every))
+        self._explain(step, row)
+
+    def _explain(self, step: int, row: Mapping[str, float]) -> None:
+        with self._guard("findings.json"):
+            for finding in self._doctor.see(step, row):
+                log.log(logging.WARNING if finding.gravity else logging.INFO, str(finding))
+                self.critical += [finding.rule] * (finding.severity == "critical")
+                with self._guard("wandb"):
+                    if self._wandb:
+                        self._wandb.alert(finding)
+            text = json.dumps(self._doctor.as_json(), indent=1)
+            logbook.replace_file(self._folder / "findings.json", text)
+        if self._config.metrics.report:
+            self._report.ask()
 
     def _graded(self, groups: list[Group]) -> bool:
         """Without a reward function, only an environment gives scores."""
@@ -149,9 +179,9 @@ class Reporter:
         return self._config.has_reward or any(score is not None for score in scores)
 
     def _log(self, step: int, metrics: Mapping[str, float]) -> dict[str, float]:
-        row = {"step": step, "format_version": sinks.FORMAT_VERSION, **metrics}
+        row = {"step": step, "format_version": logbook.FORMAT_VERSION, **metrics}
         with self._guard("metrics.jsonl"):
-            sinks.append_row(self._folder / "metrics.jsonl", row)
+            logbook.append_row(self._folder / logbook.NAME, row)
         for name, sink in (("wandb", self._wandb), ("TensorBoard", self._tensorboard)):
             with self._guard(name):
                 if sink:

@@ -1,6 +1,5 @@
-"""Where rows of metrics go. wandb has a module of its own."""
+"""TensorBoard, and the start-up check of the sinks. wandb and metrics.jsonl have own modules."""
 
-import json
 from collections.abc import Mapping
 from importlib.util import find_spec
 from pathlib import Path
@@ -9,18 +8,11 @@ from glassloop.configs.schema import Config
 from glassloop.errors import UserError
 from glassloop.metrics.wandb_sink import wandb_mode
 
-FORMAT_VERSION = 1
-
 
 def check_sinks(config: Config) -> None:
     wandb_mode(config.run)
     if config.metrics.tensorboard and not find_spec("tensorboard"):
         raise UserError("metrics.tensorboard needs a package. Run: pip install tensorboard")
-
-
-def append_row(path: Path, row: Mapping[str, float]) -> None:
-    with path.open("a", encoding="utf-8") as file:
-        file.write(json.dumps(row, allow_nan=False) + "\n")
 
 
 class TensorBoardSink:

@@ -1,7 +1,8 @@
 """The trajectory files: one Parquet file for each step, with a row for each sample."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -112,23 +113,43 @@ def write_step(path: Path, rows: list[dict[str, Any]]) -> None:
     partial.replace(path)
 
 
+def saved_steps(folder: Path, validation: bool) -> list[int]:
+    paths = step_path(folder, 0, validation).parent.glob("step_??????*.parquet")
+    return sorted(int(path.stem[5:]) for path in paths if path.stem[5:].isdecimal())
+
+
 def read_step(folder: Path, step: int | None, validation: bool) -> list[dict[str, Any]]:
     """The readable columns of one step, or of the newest."""
-    parent = step_path(folder, 0, validation).parent
-    steps = sorted(
-        int(path.stem[5:])
-        for path in parent.glob("step_??????*.parquet")
-        if path.stem[5:].isdigit()
-    )
+    parent, steps = step_path(folder, 0, validation).parent, saved_steps(folder, validation)
     if not steps:
         raise UserError(f"There are no trajectories in {parent}. Name the folder of a run.")
     if step is not None and step not in steps:
         raise UserError(f"{parent} has no step {step}. It has {steps[0]} to {steps[-1]}.")
-    path = step_path(folder, steps[-1] if step is None else step, validation)
+    table = read_table(folder, steps[-1] if step is None else step, validation, list(READABLE))
+    return list(table.to_pylist())
+
+
+def read_table(folder: Path, step: int, validation: bool, columns: Sequence[str]) -> pa.Table:
+    """Of the optional columns, those that the step has."""
+    with _opened(step_path(folder, step, validation)) as file:
+        lacking = set(columns) - set(file.schema_arrow.names)
+        if required := lacking - _OPTIONAL.keys():
+            raise OSError(f"it has no column {min(required)}")
+        return file.read([name for name in columns if name not in lacking], use_threads=False)
+
+
+def count_rows(folder: Path, step: int, validation: bool) -> int:
+    with _opened(step_path(folder, step, validation)) as file:
+        return int(file.metadata.num_rows)
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[pq.ParquetFile]:
     try:
-        if int((pq.read_schema(path).metadata or {}).get(b"format_version", 1)) > FORMAT_VERSION:
-            raise UserError(f"{path} was written by a newer glassloop. Upgrade to read it.")
-        return list(pq.read_table(path, columns=list(READABLE)).to_pylist())
+        with pq.ParquetFile(path) as file:
+            if int((file.schema_arrow.metadata or {}).get(b"format_version", 1)) > FORMAT_VERSION:
+                raise UserError(f"{path} was written by a newer glassloop. Upgrade to read it.")
+            yield file
     except (OSError, pa.ArrowException) as error:
         raise UserError(f"{path} is damaged: {error}. Choose another step.") from None
 

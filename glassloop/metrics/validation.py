@@ -26,6 +26,7 @@ KEYS = {
     "Samples with no `pred` vote together. Absent if the reward gives none.",
     "<source>/acc/pass@k": "The chance of a correct one among k draws without replacement.",
     "<source>/<category>/<var>/...": "All of these for one category.",
+    "<source>/prompts": "The number of prompts, also for each category.",
     "<source>/{errors,timeouts,unjudged}": "Samples with no score, which the other keys leave out.",
     "<source>/gkd/...": "With a local or served teacher: the keys of `gkd/` that are means over "
     "tokens, with their splits, on the source's samples. `gkd/loss` is under `val-core/`.",
@@ -53,6 +54,8 @@ def validation_metrics(
             by_key[f"val-{'core' if name in core else 'aux'}/{source}/{name}"].append(result)
             if label is not None:
                 by_key[f"val-aux/{source}/{label}/{name}"].append(result)
+        for subset in [source] if label is None else [source, f"{source}/{label}"]:
+            row[f"val-aux/{subset}/prompts"] += 1
         for grade in (trajectory.grade for trajectory in group.trajectories if graded):
             row[f"val-aux/{source}/errors"] += grade.error is not None and not grade.timed_out
             row[f"val-aux/{source}/timeouts"] += grade.timed_out

@@ -1,5 +1,6 @@
 """wandb. No other module imports it, and this one only when it is on."""
 
+import html
 import netrc
 import os
 import re
@@ -12,6 +13,7 @@ from urllib.parse import urlsplit
 
 from glassloop.configs.schema import Config, RunConfig
 from glassloop.errors import UserError
+from glassloop.metrics.diagnosis.finding import Finding
 from glassloop.metrics.families import METRICS
 
 # Every other section is drawn against `step`.
@@ -87,6 +89,12 @@ class WandbSink:
     def log_table(self, name: str, columns: list[str], rows: Sequence[Mapping[str, Any]]) -> None:
         table = self._table(columns=columns, data=[[row[key] for key in columns] for row in rows])
         self._run.log({"step": rows[0]["step"], name: table})
+
+    def alert(self, finding: Finding) -> None:
+        # wandb drops an alert whose title it has just sent, and refuses one of 64 characters.
+        title = f"{finding.severity}: {finding.rule} {finding.subject}".strip()[:63]
+        text = html.escape(str(finding), quote=False)[:4000]  # Slack and mail would read markup
+        self._run.alert(title, text, ("INFO", "WARN", "ERROR")[finding.gravity])
 
     def close(self, failed: bool) -> None:
         self._run.finish(exit_code=int(failed))

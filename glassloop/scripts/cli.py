@@ -19,6 +19,9 @@ COMMANDS = {
     "export": "turn a checkpoint into a transformers model",
     "serve": "start a vLLM server to be a teacher",
     "show": "print a step's trajectories",
+    "diagnose": "say what is wrong with a run, from its metrics",
+    "report": "write a run's report.html",
+    "demo": "train for a few minutes, to show what the metrics say",
 }
 
 
@@ -26,7 +29,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(
         prog="glassloop",
         description="A GRPO and distillation trainer for language models, on vLLM and DeepSpeed.",
-        epilog="commands:\n" + "\n".join(f"  {name:8}{text}" for name, text in COMMANDS.items()),
+        epilog="commands:\n" + "\n".join(f"  {name:10}{text}" for name, text in COMMANDS.items()),
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     parser.add_argument("--version", action="version", version=f"glassloop {__version__}")

@@ -46,11 +46,12 @@ class Collector:
         groups: list[Group] = []
         names = (f"{step}-{number}" for number in count())
         asked = wanted = config.rollout.prompts_per_step
+        version = self._run.engine_version(step - 1)
         for _ in range(1 + config.rollout.max_refills):
             rows = self._run.order.take(asked + spare - len(self._rows))
             new = {next(names): row for row in rows}
             prompts = {name: self._run.inputs.train[row] for name, row in new.items()}
-            groups += _scored(self._run, self._pool.take(prompts, asked, step - 1, clock))
+            groups += _scored(self._run, self._pool.take(prompts, asked, version, clock))
             self._rows = {k: row for k, row in (self._rows | new).items() if k in self._pool.open}
             useful = sum(map(has_signal, groups))
             if useful >= wanted:
@@ -96,7 +97,8 @@ def validation_groups(run: Run, teacher: Teacher | None, step: int) -> list[Grou
     )
     prompts = {f"eval-{step}-{number}": prompt for number, prompt in enumerate(run.inputs.eval)}
     with closing(Pool(run, sampling, settings.samples_per_prompt, teacher)) as pool:
-        groups = _scored(run, pool.take(prompts, len(prompts), step, Clock(run.cluster)))
+        version, clock = run.engine_version(step), Clock(run.cluster)
+        groups = _scored(run, pool.take(prompts, len(prompts), version, clock))
     for group in groups:
         for trajectory in group.trajectories:
             trajectory.reward = trajectory.grade.score  # penalties shape training alone

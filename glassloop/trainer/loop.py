@@ -55,6 +55,8 @@ def _train(run: Run, policy: Policy, collector: Collector) -> None:
             if last or (settings.eval_every and step % settings.eval_every == 0):
                 validate(run, policy, step)
             done = replace(done, validated=True)
+            if run.config.run.stop_on_critical and not last:
+                _stop_if_critical(run, policy, done)
             if settings.save_every and (last or step % settings.save_every == 0):
                 _save(run, policy, done)
     except ServerError as error:  # it is asked before a step's first update, so `done` still holds
@@ -78,8 +80,9 @@ def _step(
                 if run.config.teacher.self_distill:
                     add_hints(group, run.inputs.codec, run.config.teacher)
         facts = update(policy, [group for group in groups if not group.discarded], step, clock)
-        with clock("sync_weights"):
-            run.engine.sync(policy.model, policy.weights())
+        if run.config.rollout.sync_weights:
+            with clock("sync_weights"):
+                run.engine.sync(policy.model, policy.weights())
     return groups, facts
 
 
@@ -97,6 +100,17 @@ def validate(run: Run, policy: Policy | None, step: int) -> None:
             if run.config.rollout.sleep:
                 run.engine.sync(policy.model, policy.weights())
     run.reporter.validation(step, groups, clock.seconds)
+
+
+def _stop_if_critical(run: Run, policy: Policy, state: State) -> None:
+    run.reporter.flush()
+    if rules := run.cluster.gather(run.reporter.critical)[0]:
+        _save(run, policy, state)
+        raise UserError(
+            f"run.stop_on_critical stopped the run, for {' and '.join(rules)}. Step {state.step} is "
+            f"saved. `glassloop diagnose {run.folder}` says what to change, and run.dir={run.folder} "
+            "run.resume=true goes on."
+        )
 
 
 def _save(run: Run, policy: Policy, state: State) -> None:

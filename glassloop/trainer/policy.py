@@ -53,7 +53,7 @@ class Policy:
         self.zero = ZeroModel(scorer, config.train, self.model.dtype)
         self.passes = Passes(cluster, config.train.micro_batch_tokens, self.route.shares_prompts)
         self.reference = None
-        if config.objective.kl_coef:
+        if config.objective.kl_coef or config.metrics.reference_kl:
             reference = self._load()
             reference.take(self.route)
             reference.set_compiled(scorer.compiled)

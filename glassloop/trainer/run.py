@@ -39,6 +39,10 @@ class Run:
     order: DataOrder
     reporter: Reporter
 
+    def engine_version(self, done: int) -> int:
+        """The steps behind the engine's weights, once so many are done."""
+        return done if self.config.rollout.sync_weights else self.inputs.start.step
+
 
 @contextmanager
 def open_run(config: Config, inputs: Inputs) -> Iterator[Run]:

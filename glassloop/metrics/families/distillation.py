@@ -52,6 +52,8 @@ METRICS = [
     *GAPS,
     Metric("gkd/on_policy", value, lambda b: b.step.on_policy,
            "1 if the student sampled this step's completions, else 0."),
+    Metric("gkd/top_k", value, lambda b: b.step.top_k,
+           "The tokens that the loss is cut to; 0 if it is not."),
     Metric("optimization/distill_loss", value, lambda b: b.step.distill_loss,
            "The divergence as it enters the objective, without `objective.distill_weight`.",
            ("train/distill_loss",)),

@@ -83,7 +83,7 @@ METRICS = [
     Metric("timing_s/agent_loop/slowest/generate_sequences", value, _slowest("seconds"),
            "The generation seconds of the sample with the largest sum of both times.",
            healthy="Within a few times the mean. Far above, one response holds up every rank: "
-           "lower `rollout.max_new_tokens`."),
+           "set `rollout.carry_over`, or lower `rollout.max_new_tokens`."),
     Metric("timing_s/agent_loop/slowest/tool_calls", value, _slowest("tool_seconds"),
            "Its seconds in the environment."),
     Metric("timing_s/agent_loop/slowest/prompt_length", value, _slowest("prompt_length"),

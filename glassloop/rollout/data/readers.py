@@ -26,8 +26,11 @@ MAX_DEPTH = 100  # a far deeper row could not be pickled for a reward's process
 BETWEEN_VALUES = re.compile(r"[\s,\ufeff]*")  # files joined by `cat` keep their byte-order marks
 
 
-def read_rows(path: Path) -> list[Row]:
-    """Every row of a file, at least one. The content decides the format before the name does."""
+def read_rows(path: Path, growing: bool = False) -> list[Row]:
+    """Every row of a file, at least one. The content decides the format before the name does.
+
+    A `growing` file is a log, whose last line may be only half written.
+    """
     try:
         data = path.read_bytes()
     except FileNotFoundError:
@@ -48,7 +51,14 @@ def read_rows(path: Path) -> list[Row]:
         text = _decode(path, data)
         del data  # a large file should not be held twice while it is parsed
         is_json = re.match(r'\s*[\[{]\s*["{\]]', text) or suffix in JSON_SUFFIXES
-        rows = list(_json_rows(path, text) if is_json else table_rows(path, text))
+        rows = []
+        try:
+            rows.extend(_json_rows(path, text) if is_json else table_rows(path, text))
+        except UserError as error:
+            last = f"{_place(path, text, len(text))}:"
+            if not (growing and rows and str(error).startswith(last)):
+                raise
+            log.warning("%s it is unfinished, and left out.", last)
     if not rows:
         raise UserError(f"{path} has no rows. Add some, or name another file.")
     return rows

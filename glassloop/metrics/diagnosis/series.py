@@ -1,0 +1,93 @@
+"""One metric over the steps, and whether what it shows could be sampling noise."""
+
+import math
+from bisect import bisect_left, bisect_right
+from dataclasses import dataclass, field
+from statistics import median
+
+
+@dataclass
+class Series:
+    """Empty, it is false. `trials` is the number of independent draws behind each value."""
+
+    key: str = ""  # as the log has it
+    steps: list[int] = field(default_factory=list)
+    values: list[float] = field(default_factory=list)
+    trials: list[float] = field(default_factory=list)
+
+    def __len__(self) -> int:
+        return len(self.steps)
+
+    def __getitem__(self, at: slice) -> "Series":
+        return Series(self.key, self.steps[at], self.values[at], self.trials[at])
+
+    def add(self, step: int, value: float, trials: float) -> None:
+        if self.steps[-1:] == [step]:
+            del self.steps[-1], self.values[-1], self.trials[-1]
+        self.steps.append(step)
+        self.values.append(value)
+        self.trials.append(trials)
+
+    @property
+    def last(self) -> float:
+        return self.values[-1]
+
+    @property
+    def mean(self) -> float:
+        return sum(v * n for v, n in zip(self.values, self.trials, strict=True)) / sum(self.trials)
+
+    @property
+    def median(self) -> float:
+        return median(self.values)
+
+    def between(self, first: int, last: int) -> "Series":
+        return self[bisect_left(self.steps, first) : bisect_right(self.steps, last)]
+
+    def holding(self, trials: int) -> "Series":
+        """The fewest last steps, of three or more, that hold so many trials."""
+        size = 3
+        while size < len(self) and sum(self.trials[-size:]) < trials:
+            size += 1
+        return self[-size:]
+
+    def ends(self, size: int = 5) -> tuple["Series", "Series"]:
+        """The first and the last steps, which do not overlap."""
+        size = min(size, len(self) // 2)
+        return self[:size], self[len(self) - size :]
+
+    def best(self, size: int) -> "Series":
+        """The highest of some fifty windows, spread over the whole series."""
+        starts = range(0, max(len(self) - size, 0) + 1, max(1, len(self) // 50))
+        return self[(at := max(starts, key=lambda i: sum(self.values[i : i + size]))) : at + size]
+
+
+def chance(seen: Series, rate: float) -> float:
+    """That a true share of `rate` strays as far as `seen` did, on that side: a binomial tail."""
+    n = max(1, min(round(sum(seen.trials)), 500))
+    hits = round(min(max(seen.mean, 0), 1) * n)
+    tail = range(hits, n + 1) if seen.mean > rate else range(hits + 1)
+    return sum(math.comb(n, k) * rate**k * (1 - rate) ** (n - k) for k in tail)
+
+
+def noise(before: Series, after: Series) -> float:
+    """The standard error of the change in mean, from the scatter within the two windows."""
+    if (freedom := len(before) + len(after) - 2) < 4:
+        return math.inf
+    sides = ((side.values, side.mean) for side in (before, after))
+    scatter = sum((value - mean) * (value - mean) for values, mean in sides for value in values)
+    return math.sqrt(scatter / freedom * (1 / len(before) + 1 / len(after)))
+
+
+def shift(before: Series, after: Series, share: bool = False) -> float:
+    """The change in standard errors. A `share` has at least the noise of coin tosses."""
+    error, change = noise(before, after), after.mean - before.mean
+    if share and all(0 <= value <= 1 for value in before.values + after.values):
+        middle = (before.mean + after.mean) / 2
+        tosses = middle * (1 - middle) * (1 / sum(before.trials) + 1 / sum(after.trials))
+        error = max(math.sqrt(tosses), 0 if error == math.inf else error)
+    return change / max(error, 1e-12)
+
+
+def may_have_risen(series: Series) -> bool:
+    """A lenient test, for rules that a rising reward excuses."""
+    return len(series) >= 6 and shift(*series.ends()) > 1

@@ -1,0 +1,1 @@
+"""report.html: findings, curves and trajectories in one file that needs no server."""

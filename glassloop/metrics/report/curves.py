@@ -1,0 +1,67 @@
+"""Every key's values over the steps, packed to fit a page."""
+
+from array import array
+from base64 import b64encode
+from collections import defaultdict
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from glassloop.metrics.families import METRICS
+
+_REPEATS = {alias: metric.name for metric in METRICS for alias in metric.aliases}
+_BYTES = 16 / 3  # of a float32 in base64
+_KEY_BYTES = 300  # for a key's name, wherever the page repeats it
+
+
+def packed(values: Any, dtype: str) -> str:
+    with np.errstate(over="ignore"):
+        return b64encode(np.asarray(values).astype(dtype).tobytes()).decode()
+
+
+class Curves:
+    def __init__(self) -> None:
+        # Each key's steps and values in turn, which takes far less memory than lists.
+        self._points: defaultdict[str, array[float]] = defaultdict(lambda: array("d"))
+
+    def add(self, step: int, row: Mapping[str, float]) -> None:
+        for key, value in row.items():
+            self._points[key].extend((step, value))
+
+    def pack(self, budget: int) -> dict[str, Any]:
+        """`curves` maps a key to its axis' number in `axes`, and its values there.
+
+        Over the budget, each point is the mean of several steps: first in the splits alone.
+        """
+        points = {
+            key: np.frombuffer(found).reshape(-1, 2)
+            for key, found in self._points.items()
+            if key not in ("step", "format_version") and _REPEATS.get(key) not in self._points
+        }
+        steps = np.unique(np.concatenate([np.zeros(0), *(p[:, 0] for p in points.values())]))
+        # A frequent key takes the common axis, with gaps; validation's few steps are their own.
+        dense = {key for key, found in points.items() if 4 * len(found) > len(steps)}
+        whole = {key for key in dense if key.count("/") < 2}
+        rest = sum(2 * len(points[key]) for key in points.keys() - dense)
+        room = max((budget - _KEY_BYTES * len(points)) / _BYTES - rest, budget / _BYTES / 4)
+        wide = int(-(-len(whole) * len(steps) // (room / 2))) or 1
+        left = room - len(whole) * len(steps) / wide
+        narrow = max(wide, int(-(-len(dense - whole) * len(steps) // left)))
+
+        axes: dict[str, int] = {}
+        curves = {}
+        for key, found in points.items():
+            at, values = found.T
+            if key in dense:
+                size = wide if key in whole else narrow
+                bucket, count = np.searchsorted(steps, at) // size, -(-len(steps) // size)
+                with np.errstate(invalid="ignore"):
+                    values = np.bincount(bucket, values, count) / np.bincount(bucket, None, count)
+                at = steps[::size]
+            curves[key] = axes.setdefault(packed(at, "<f4"), len(axes)), packed(values, "<f4")
+        note = ""
+        if narrow > 1:
+            note = f"To fit the page, a split's point is the mean of {narrow} steps"
+            note += f", and any other the mean of {wide}." if wide > 1 else "."
+        return {"axes": list(axes), "curves": curves, "thinned": note}

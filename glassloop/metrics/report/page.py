@@ -1,0 +1,82 @@
+"""Puts the page together. All text goes in through Jinja's escaping, or as JSON."""
+
+import json
+from collections.abc import Sequence
+from importlib.resources import files
+from pathlib import Path
+from typing import Any
+
+import jinja2
+
+from glassloop.errors import UserError
+from glassloop.metrics import logbook
+from glassloop.metrics.diagnosis.doctor import Doctor
+from glassloop.metrics.diagnosis.finding import Finding
+from glassloop.metrics.report.charts import SECTIONS, lay_out
+from glassloop.metrics.report.curves import Curves
+from glassloop.metrics.report.samples import choose_samples
+from glassloop.terminal import printable
+
+# With the chart library's 5 MB, these keep a page of any number of runs under 30 MB.
+CURVE_BYTES, SAMPLE_BYTES = 10_000_000, 11_000_000
+SCRIPTS = ("shared.js", "charts.js", "browser.js")
+
+
+def write_report(folders: Sequence[Path]) -> Path:
+    """Of all these runs, in the first one's folder."""
+    names = [folder.resolve().name for folder in folders]
+    if len(set(names)) < len(names):
+        names = [str(folder) for folder in folders]
+    runs = [_read(f, printable(name), len(folders)) for f, name in zip(folders, names, strict=True)]
+    charts = lay_out(dict.fromkeys(key for run in runs for key in run["curves"]))
+    own = files(__package__)
+    template = jinja2.Template(
+        (own / "page.html").read_text("utf-8"), autoescape=True, trim_blocks=True
+    )
+    library = (files("plotly") / "package_data" / "plotly.min.js").read_text("utf-8")
+    data = json.dumps({"runs": runs, "charts": charts}, ensure_ascii=False, separators=(",", ":"))
+    page = template.render(
+        runs=runs,
+        sections={name: [c for c in charts if c["section"] == name] for name in SECTIONS},
+        style=(own / "page.css").read_text("utf-8"),
+        data=data.replace("<", "\\u003c"),  # so that no text can end the element
+        scripts=[library.replace("</script", "<\\/script")]
+        + [(own / name).read_text("utf-8") for name in SCRIPTS],
+    )
+    target = folders[0] / "report.html"
+    try:
+        logbook.replace_file(target, page.encode(errors="backslashreplace").decode())
+    except OSError as error:
+        raise UserError(f"Cannot write {target}: {error.strerror}.") from None
+    return target
+
+
+def _read(folder: Path, name: str, runs: int) -> dict[str, Any]:
+    doctor, curves, step = Doctor(), Curves(), 0
+    for row in logbook.read_rows(logbook.find_log(folder)):
+        doctor.see(step := int(row["step"]), row)
+        curves.add(step, row)
+    packed = curves.pack(CURVE_BYTES // runs)
+    steps = [finding.step for finding in doctor.findings]
+    return {
+        "name": name,
+        "step": step,
+        "findings": [_shown(finding, packed["curves"]) for finding in doctor.findings],
+        "unjudged": doctor.unjudged,
+        **packed,
+        **choose_samples(folder, steps, SAMPLE_BYTES // runs),
+    }
+
+
+def _shown(finding: Finding, curves: dict[str, Any]) -> dict[str, Any]:
+    evidence = []
+    for name, value in finding.evidence.items():
+        key = name.removesuffix(" before").removesuffix(" per sample")
+        curve = key if key in curves else None
+        evidence.append({"name": printable(name), "value": f"{value:.4g}", "curve": curve})
+    texts = ("rule", "severity", "summary", "cause", "advice")
+    return {name: printable(getattr(finding, name)) for name in texts} | {
+        "step": finding.step,
+        "evidence": evidence,
+        "curve": next(filter(None, (item["curve"] for item in evidence)), None),
+    }

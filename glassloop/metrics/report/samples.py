@@ -1,0 +1,140 @@
+"""The trajectories that a page has room for: whole groups, spread over the run."""
+
+import json
+from collections import Counter
+from collections.abc import Sequence
+from itertools import groupby, pairwise
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from glassloop.errors import UserError
+from glassloop.metrics import trajectories
+from glassloop.metrics.report.curves import packed
+from glassloop.terminal import printable
+
+LEAST_STEPS, MOST_STEPS = 24, 300
+TOKEN_BYTES = 16  # a first guess, for the number of steps; the budget is kept by real sizes
+_TEXTS = ("instance_id", "source", "category", "prompt", "answer")
+_OWN = ("repetition_id", "reward", "advantage", "correct", "finish_reason")
+_OWN_TEXTS = ("pred", "feedback", "error")
+_TOKENS = ("text_offsets", "loss_mask", "turn", "rollout_logprobs", "old_logprobs", "entropy")
+_COLUMNS = (*trajectories.READABLE, *_TOKENS, "teacher_gap")
+
+
+def choose_samples(folder: Path, wanted: Sequence[int], budget: int) -> dict[str, Any]:
+    """`steps` with their groups, and `left_out` in words. The `wanted` steps are among them."""
+    counts, damaged = {}, []
+    for held_out in (False, True):
+        for step in trajectories.saved_steps(folder, held_out):
+            try:
+                counts[held_out, step] = trajectories.count_rows(folder, step, held_out)
+            except UserError:
+                damaged.append(step)
+    steps, everything = [], sum(counts.values())
+    chosen = _spread(list(counts), wanted, _affordable(folder, counts, budget))
+    for number, (held_out, step) in enumerate(chosen):
+        try:
+            table = trajectories.read_table(folder, step, held_out, _COLUMNS)
+        except UserError:
+            damaged.append(step)
+            continue
+        groups, size, total = _groups(table, budget // (len(chosen) - number), budget // 2)
+        budget -= size
+        if groups:
+            steps.append({"step": step, "held_out": held_out, "groups": groups, "of": total})
+    steps.sort(key=lambda entry: (entry["held_out"], entry["step"]))
+    return {"steps": steps, "left_out": _left_out(steps, len(counts), everything, damaged)}
+
+
+def _affordable(folder: Path, counts: dict[tuple[bool, int], int], budget: int) -> int:
+    """How many whole steps the budget holds, going by the first."""
+    for held_out, step in list(counts)[:1]:
+        try:
+            table = trajectories.read_table(folder, step, held_out, ["loss_mask"])
+        except UserError:
+            break
+        tokens = pc.sum(pc.list_value_length(table["loss_mask"])).as_py() or 0
+        fitting = budget // (TOKEN_BYTES * tokens + 400 * len(table) + 1)
+        return int(np.clip(fitting, LEAST_STEPS, MOST_STEPS))
+    return LEAST_STEPS
+
+
+def _spread(
+    files: list[tuple[bool, int]], wanted: Sequence[int], count: int
+) -> list[tuple[bool, int]]:
+    """The newest first, so that it is shown even if a single group is most of the budget."""
+    chosen = set(files) if len(files) <= count else {f for f in files if f[1] in wanted[:12]}
+    for held_out, share in ((False, count - count // 6), (True, count // 6)):
+        if own := [file for file in files if file[0] == held_out]:
+            chosen |= {own[round(at)] for at in np.linspace(0, len(own) - 1, share)}
+    return sorted(chosen, key=lambda file: (file[0], -file[1]))
+
+
+def _groups(table: pa.Table, allowance: int, most: int) -> tuple[list[dict[str, Any]], int, int]:
+    """The groups that fit, their bytes and the number of all. Odd ones and rare kinds go first."""
+    members: dict[str, list[int]] = {}
+    brief = table.select(["group_id", "category", "correct", "finish_reason", "error"]).to_pylist()
+    for index, row in enumerate(brief):
+        members.setdefault(row["group_id"], []).append(index)
+    seen: Counter[Any] = Counter()
+    rank = {}
+    for name, indices in members.items():
+        rows = [brief[index] for index in indices]
+        odd = any(row["error"] or row["finish_reason"] != "stop" for row in rows)
+        kind = rows[0]["category"], odd, frozenset(row["correct"] for row in rows)
+        seen[kind] += 1
+        rank[name] = seen[kind], not odd
+    kept, used = {}, 0
+    for name in sorted(members, key=rank.__getitem__):
+        group = _group(table.take(members[name]).to_pylist())
+        size = len(json.dumps(group, ensure_ascii=False).replace("<", "\\u003c").encode())
+        if used + size <= (allowance if kept else max(allowance, most)):
+            kept[name], used = group, used + size
+        if used + size > allowance and kept and name not in kept:
+            break
+    return [kept[name] for name in members if name in kept], used, len(members)
+
+
+def _group(rows: list[dict[str, Any]]) -> dict[str, Any]:
+    first = rows[0]
+    shared = {name: first[name] and printable(first[name]) for name in _TEXTS}
+    samples = [_sample(row, first["prompt"]) for row in rows]
+    return shared | {"discarded": first["discarded"], "samples": samples}
+
+
+def _sample(row: dict[str, Any], shared_prompt: str) -> dict[str, Any]:
+    text, offsets = row["response"], row["text_offsets"]
+    # Cut here, by characters: JavaScript would count UTF-16 units.
+    tokens = [printable(text[a:b]) for a, b in pairwise([0, *offsets[1:], len(text)])]
+    runs = groupby(zip(row["turn"], row["loss_mask"], strict=True))
+    shades = {"entropy": row["entropy"], "gap": row.get("teacher_gap")}
+    if row["rollout_logprobs"] and row["old_logprobs"]:
+        shades["mismatch"] = np.subtract(row["old_logprobs"], row["rollout_logprobs"]).tolist()
+    found = {name: row[name] for name in _OWN}
+    found |= {name: printable(row[name]) for name in _OWN_TEXTS if row[name]}
+    if row["prompt"] != shared_prompt:  # an environment may open each episode differently
+        found["prompt"] = printable(row["prompt"])
+    return found | {
+        "tokens": tokens,
+        "turns": [[turn, own, len(list(run))] for (turn, own), run in runs],
+        "shades": {name: packed(values, "<f2") for name, values in shades.items() if values},
+    }
+
+
+def _left_out(steps: list[dict[str, Any]], files: int, everything: int, damaged: list[int]) -> str:
+    shown = sum(len(group["samples"]) for step in steps for group in step["groups"])
+    said = f"All {shown:,} trajectories are here." if shown else "There are no trajectories."
+    if shown < everything:
+        said = (
+            f"{shown:,} of {everything:,} trajectories are here, from {len(steps)} of {files:,} "
+            "steps and validations. Left out are the steps that the list lacks, and the groups "
+            "beyond the count beside each: those of a category and outcome already shown go "
+            "first. `glassloop show RUN_DIR --step N` prints any of them."
+        )
+    if damaged:
+        said += f" Left out as unreadable: step {', '.join(map(str, sorted(set(damaged))[:20]))}."
+    return said

@@ -1,0 +1,1 @@
+"""The demos: real runs, and the numbers that each is about."""

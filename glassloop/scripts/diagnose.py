@@ -1,0 +1,75 @@
+"""Say what is wrong with a run, from its metrics. It also reads verl's, slime's and TRL's logs."""
+
+import json
+from argparse import ArgumentParser, Namespace
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+
+from glassloop.errors import UserError
+from glassloop.metrics import logbook
+from glassloop.metrics.diagnosis.doctor import Doctor
+from glassloop.metrics.diagnosis.history import History
+from glassloop.metrics.diagnosis.rules import RULES
+from glassloop.metrics.diagnosis.signals import Row
+from glassloop.scripts._logs import read_log
+from glassloop.terminal import printable
+
+OTHERS = ("trainer_state.json", "wandb-summary.json", "files/wandb-summary.json")
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument("log", type=Path, metavar="RUN_DIR|FILE")
+    parser.add_argument("--json", action="store_true", help="print the findings as JSON")
+    parser.add_argument("--run", metavar="NAME", help="which run of an export that holds several")
+    parser.add_argument(
+        "--batch",
+        type=int,
+        nargs=2,
+        metavar=("PROMPTS", "SAMPLES"),
+        help="a step's prompts and the samples of each, where the log does not say",
+    )
+
+
+def run(args: Namespace) -> None:
+    if args.batch and min(args.batch) < 1:
+        raise UserError("Both numbers of --batch must be at least 1.")
+    path = _find(args.log.expanduser())
+    rows: Iterable[Row]
+    if _is_ours(path):
+        rows, summary = logbook.read_rows(path), False
+    else:
+        rows = read_log(path, args.run)
+        summary = len(rows) == 1
+    doctor = Doctor(History(summary, args.batch and tuple(args.batch))).read(rows)
+    if len(doctor.unjudged) == len(RULES) and not _is_ours(path):
+        raise UserError(
+            f"{path} has no metric that a rule can judge. Name a run's folder, a wandb summary or "
+            "history with verl's, slime's or TRL's keys, or TRL's trainer_state.json."
+        )
+    print(json.dumps(doctor.as_json()) if args.json else printable(describe(doctor)))
+
+
+def describe(doctor: Doctor) -> str:
+    judged = len(RULES) - len(doctor.unjudged)
+    parts = [str(finding) for finding in doctor.findings] or [f"No findings from {judged} rules."]
+    if doctor.unjudged:
+        lacks = (f"\n  {rule}: {reason}" for rule, reason in doctor.unjudged.items())
+        parts.append("Not judged:" + "".join(lacks))
+    return "\n\n".join(parts)
+
+
+def _is_ours(path: Path) -> bool:
+    """Such a log is streamed, and may be damaged anywhere. Other trainers use its name too."""
+    with suppress(OSError), path.open("rb") as file:
+        start = file.read(200)
+        return path.name == logbook.NAME and (not start or b'"format_version"' in start)
+    return False
+
+
+def _find(path: Path) -> Path:
+    if not path.is_dir():
+        return path
+    checkpoints = sorted(path.glob("checkpoint-*/trainer_state.json"), key=lambda p: (len(str(p)), p))
+    candidates = [path / name for name in (logbook.NAME, *OTHERS)] + checkpoints[-1:]
+    return next(filter(Path.is_file, candidates), None) or logbook.find_log(path)
