@@ -37,7 +37,9 @@ def write_run(folder, model, steps, seed=0):
             for step in range(1, steps + 1):
                 groups = make_groups([[1, -1, -1, -1]] * 10, seed + step)
                 for number, group in enumerate(groups):
-                    group.problem = Problem(HOSTILE, MARKUP, CATEGORIES[number % 2], "", HOSTILE, {})
+                    group.problem = Problem(
+                        HOSTILE, MARKUP, CATEGORIES[number % 2], "", HOSTILE, {}
+                    )
                     first, place = group.trajectories[0], np.arange(len(ids))
                     first.response_ids, first.loss_mask = ids, (place < 9) | (place >= 20)
                     first.rollout_logprobs = np.zeros(len(ids), np.float32)
@@ -47,7 +49,10 @@ def write_run(folder, model, steps, seed=0):
                         t.exchange = t.exchange or Exchange(
                             first.exchange.opening, turns=0 * t.response_ids
                         )
-                        t.response, size = codec.response_text(t.response_ids.tolist()), len(t.loss_mask)
+                        t.response, size = (
+                            codec.response_text(t.response_ids.tolist()),
+                            len(t.loss_mask),
+                        )
                         t.tokens = {
                             "old_logprobs": t.rollout_logprobs + np.float32(2**-10),
                             "entropy": np.arange(size, dtype=np.float32) / 4,
@@ -121,7 +126,9 @@ def test_every_key_is_on_a_chart_with_a_meaning(run):
     logged = {key for row in read_steps(run).values() for key in row}
     aliases = {alias for metric in METRICS for alias in metric.aliases}
     assert drawn == logged - aliases - {"step", "format_version"}
-    assert all(len(chart["meaning"]) > 1 and chart["section"] != "Other" for chart in data["charts"])
+    assert all(
+        len(chart["meaning"]) > 1 and chart["section"] != "Other" for chart in data["charts"]
+    )
 
 
 def test_findings_come_first_and_lead_to_their_curves(run, visit):

@@ -15,7 +15,10 @@ def sound(response: str, answer: str, row: dict[str, Any]) -> Any:
 def wants_tags(response: str, answer: str, row: dict[str, Any]) -> Any:
     """The prompt never asks for them."""
     found = re.search(r"<box>(.*)</box>", response)
-    return {"reward": float(bool(found) and found[1] == answer), "incorrect_format": float(not found)}
+    return {
+        "reward": float(bool(found) and found[1] == answer),
+        "incorrect_format": float(not found),
+    }
 
 
 def brittle(response: str, answer: str, row: dict[str, Any]) -> Any:

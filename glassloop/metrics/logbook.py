@@ -23,7 +23,9 @@ def append_row(path: Path, row: Mapping[str, float]) -> None:
 
 def find_log(folder: Path) -> Path:
     if not (folder / NAME).is_file():
-        raise UserError(f"There is no {NAME} in {folder}. Name a run's folder, after its first step.")
+        raise UserError(
+            f"There is no {NAME} in {folder}. Name a run's folder, after its first step."
+        )
     return folder / NAME
 
 
@@ -46,7 +48,9 @@ def read_rows(path: Path) -> Iterator[dict[str, float]]:
             if version > FORMAT_VERSION:
                 raise UserError(f"{path} was written by a newer glassloop. Upgrade to read it.")
             if step < newest:
-                raise UserError(f"{path}, line {number}: the steps go back. Keep one run to a file.")
+                raise UserError(
+                    f"{path}, line {number}: the steps go back. Keep one run to a file."
+                )
             newest = step
             yield {key: value for key, value in row.items() if type(value) is float}
 

@@ -70,6 +70,8 @@ def _is_ours(path: Path) -> bool:
 def _find(path: Path) -> Path:
     if not path.is_dir():
         return path
-    checkpoints = sorted(path.glob("checkpoint-*/trainer_state.json"), key=lambda p: (len(str(p)), p))
+    checkpoints = sorted(
+        path.glob("checkpoint-*/trainer_state.json"), key=lambda p: (len(str(p)), p)
+    )
     candidates = [path / name for name in (logbook.NAME, *OTHERS)] + checkpoints[-1:]
     return next(filter(Path.is_file, candidates), None) or logbook.find_log(path)

@@ -85,7 +85,9 @@ _NO_SCORE = re.compile(  # TRL's and slime's other keys under eval/
 )
 
 
-def read_signals(row: Row, batch: tuple[int, int] | None) -> Iterator[tuple[str, str, float, float]]:
+def read_signals(
+    row: Row, batch: tuple[int, int] | None
+) -> Iterator[tuple[str, str, float, float]]:
     """Each signal's name, key, value and trials. `batch` is the groups, and the size of each."""
     groups, samples = _batch(row, batch)
     # A group's samples are far from independent, so it counts as two trials at most.
@@ -114,7 +116,9 @@ def _batch(row: Row, given: tuple[int, int] | None) -> tuple[float, float]:
     if given:
         return given[0], given[0] * given[1]
     samples = row.get("rollout/num_samples", 0)
-    if not samples and (each := sum(row.get(f"{p}_length/mean", 0) for p in ("prompt", "response"))):
+    if not samples and (
+        each := sum(row.get(f"{p}_length/mean", 0) for p in ("prompt", "response"))
+    ):
         samples = row.get("perf/total_num_tokens", 0) / each
     samples = samples if 1 <= samples < 1e9 else ASSUMED_GROUPS * ASSUMED_GROUP_SIZE
     groups = row.get("rollout/num_groups", 0)

@@ -54,7 +54,9 @@ def _declared() -> dict[str, tuple[str, str, bool]]:
         before = ""
         for metric in (metric for family in families for metric in family.METRICS):
             meaning = f"{metric.meaning} Healthy: {metric.healthy}".removesuffix(" Healthy: ")
-            if re.search(r"\b([Tt]he same|likewise|those|Its|Their|none is|that cannot)\b", meaning):
+            if re.search(
+                r"\b([Tt]he same|likewise|those|Its|Their|none is|that cannot)\b", meaning
+            ):
                 meaning += before  # it leans on the entry above it
             else:
                 before = f" (Compare `{metric.name}`: {metric.meaning})"

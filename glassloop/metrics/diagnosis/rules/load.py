@@ -65,7 +65,9 @@ def imbalance(history: History) -> Iterator[Finding]:
     """Over three to five steps, the fullest rank trains on a quarter more tokens than the mean.
     Only `info` if that costs under 5% of a step."""
     fullest, mean = history["fullest_rank"][-5:], history["mean_rank"][-5:]
-    ratios = [most / usual for most, usual in zip(fullest.values, mean.values, strict=False) if usual]
+    ratios = [
+        most / usual for most, usual in zip(fullest.values, mean.values, strict=False) if usual
+    ]
     if len(ratios) < history.lasting(3) or (ratio := fmean(ratios)) < 1.25:
         return
     summary = f"The fullest rank trains on {ratio:.2f} times the mean's tokens"

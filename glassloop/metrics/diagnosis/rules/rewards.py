@@ -36,7 +36,9 @@ _CAUSES = {
 def scarce(history: History, share: Series) -> Series | None:
     """The last steps, if 10% or fewer of their groups count and a third cannot have."""
     seen = share.holding(ENOUGH_GROUPS)
-    return seen if seen.mean <= 0.1 and chance(seen, 1 / 3) < 0.01 + 0.04 * history.summary else None
+    return (
+        seen if seen.mean <= 0.1 and chance(seen, 1 / 3) < 0.01 + 0.04 * history.summary else None
+    )
 
 
 @rule("signal")
