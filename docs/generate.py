@@ -98,7 +98,7 @@ def metrics() -> Iterator[str]:
 
 def rules() -> Iterator[str]:
     yield from ("# Rules\n", NOTICE.format("glassloop/metrics/diagnosis/rules/"))
-    yield "A finding is a `warning` unless its rule says otherwise. See [Diagnosis](diagnosis.md).\n"
+    yield "A finding is a `warning` unless its rule says more. See [Diagnosis](diagnosis.md).\n"
     rows = ([f"`{rule.name}`", " ".join(str(rule.judge.__doc__).split())] for rule in RULES)
     yield table(["Rule", "When it speaks"], rows)
 

@@ -47,7 +47,8 @@ FAULTS = [
     ("no_signal", "too_easy", "critical", 1, healthy(accuracy=lambda _: 1)),
     ("no_signal", "unparsed", "critical", 1,
      changed(healthy(accuracy=lambda _: 0), 1, {"reward/incorrect_format": 0.95})),
-    ("no_signal", "alike", "warning", 10, changed(flat(), 10, {"reward/signal_group_frac": 1 / 16})),
+    ("no_signal", "alike", "warning", 10,
+     changed(flat(), 10, {"reward/signal_group_frac": 1 / 16})),
     ("reward_errors", "errors", "warning", 10, changed(flat(), 10, {"reward/errors": 6})),
     ("reward_errors", "timeouts", "critical", 1, changed(flat(), 1, {"reward/timeouts": 100})),
     ("reward_errors", "unjudged", "warning", 1, changed(flat(), 1, {"reward/unjudged": 100})),
@@ -108,7 +109,8 @@ HARMLESS = {
     "the loss has the whole vocabulary": (None, changed(
         flat(), 1, TAUGHT | {"gkd/teacher_topk_mass": 0.6, "gkd/top_k": 0})),
     "the teacher only watches": (None, changed(flat(), 1, {"gkd/loss": from_step(10, 0.1, 0.3)})),
-    "the ranks were balanced": (None, changed(flat(), 1, RANKS | {"global_seqlen/balanced_max": 104})),
+    "the ranks were balanced": (None, changed(
+        flat(), 1, RANKS | {"global_seqlen/balanced_max": 104})),
     "one slow step": (None, changed(flat(), 1, {SLOWEST: lambda step: 9.9 if step == 9 else 3})),
 }
 # fmt: on

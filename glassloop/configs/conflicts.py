@@ -39,7 +39,7 @@ def conflicts(config: "Config") -> Iterator[str]:
             "or objective.on_policy_fraction=1."
         )
     if not rollout.sync_weights and (rollout.sleep or rollout.carry_over):
-        yield "rollout.sleep and rollout.carry_over rest on the sync: set rollout.sync_weights=true."
+        yield "rollout.sleep and rollout.carry_over need the sync: set rollout.sync_weights=true."
     if config.train.compile and config.train.zero_stage == 3:
         yield "ZeRO 3's hooks cannot be compiled: set train.compile=false or train.zero_stage=2."
     yield from _distillation(config)

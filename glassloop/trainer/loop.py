@@ -107,9 +107,9 @@ def _stop_if_critical(run: Run, policy: Policy, state: State) -> None:
     if rules := run.cluster.gather(run.reporter.critical)[0]:
         _save(run, policy, state)
         raise UserError(
-            f"run.stop_on_critical stopped the run, for {' and '.join(rules)}. Step {state.step} is "
-            f"saved. `glassloop diagnose {run.folder}` says what to change, and run.dir={run.folder} "
-            "run.resume=true goes on."
+            f"run.stop_on_critical stopped the run, for {' and '.join(rules)}. Step {state.step} "
+            f"is saved. `glassloop diagnose {run.folder}` says what to change, and "
+            f"run.dir={run.folder} run.resume=true goes on."
         )
 
 

@@ -100,8 +100,8 @@ def read_signals(
         del found["logprob_gap"]  # a step with no fresh token says nothing about the engine
     if "signal" not in found and (signal := _signal_share(row, found, batch)):
         found["signal"] = signal
-    if "hinted" not in found and (key := "self_distillation/empty_target_batch") in row:
-        found["hinted"] = key, 1 - row[key]
+    if "hinted" not in found and (empty := "self_distillation/empty_target_batch") in row:
+        found["hinted"] = empty, 1 - row[empty]
     for name, (key, value) in found.items():
         yield name, key, value, groups if name in OF_GROUPS else trials
     for key in row:

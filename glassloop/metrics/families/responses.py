@@ -37,7 +37,8 @@ METRICS = [
            "zlib shrinks more than tenfold.", ("rollout/repetition_frac",), Split.OUTCOME,
            healthy="0. If it rises, the policy is degenerating: lower `train.lr`."),
     Metric("response_stats/loop_frac", smp, lambda b: b.sample.looped,
-           "Responses that `rollout.loop_tokens` ended. They lose as truncated ones do, but are not counted with them.", (),
+           "Responses that `rollout.loop_tokens` ended. They lose as truncated ones do, but "
+           "are not counted with them.", (),
            Split.OUTCOME, healthy="Near 0. If it rises, lower `train.lr`."),
 
     *mmm("response_length", lambda b: b.sample.response_length, "All tokens after the prompt."),

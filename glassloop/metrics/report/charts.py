@@ -76,8 +76,10 @@ def lay_out(keys: Iterable[str]) -> list[dict[str, Any]]:
     for key in keys:
         name, section, meaning, label, split = _place(key, sources)
         opened = _OPEN.get(re.sub(r"@\d+$", "", name))
-        chart = {"name": printable(name), "section": section, "meaning": meaning, "lines": []}
-        chart = charts.setdefault(name, chart | {"open": opened is not None, "split": opened or ""})
+        new = {"name": printable(name), "section": section, "meaning": meaning}
+        chart = charts.setdefault(
+            name, {**new, "lines": [], "open": opened is not None, "split": opened or ""}
+        )
         chart["lines"].append({"key": key, "label": printable(label), "split": split})
     order = {name: number for number, name in enumerate([*_OPEN, *_DECLARED])}
     names = sorted(charts, key=lambda n: (not charts[n]["open"], order.get(n, len(order)), n))

@@ -88,7 +88,8 @@ def _groups(table: pa.Table, allowance: int, most: int) -> tuple[list[dict[str, 
         kind = rows[0]["category"], odd, frozenset(row["correct"] for row in rows)
         seen[kind] += 1
         rank[name] = seen[kind], not odd
-    kept, used = {}, 0
+    kept: dict[Any, dict[str, Any]] = {}
+    used = 0
     for name in sorted(members, key=rank.__getitem__):
         group = _group(table.take(members[name]).to_pylist())
         size = len(json.dumps(group, ensure_ascii=False).replace("<", "\\u003c").encode())

@@ -23,7 +23,7 @@ def teacher_gap(history: History) -> Iterator[Finding]:
                 f"The student is moving away from its teacher: {after.key} went from "
                 f"{before.mean:.3g} to {after.mean:.3g}.",
                 "The reward pulls against the teacher, or the steps are too large.",
-                "Raise objective.distill_weight against objective.policy_weight, or lower train.lr.",
+                "Raise objective.distill_weight over objective.policy_weight, or lower train.lr.",
                 {after.key: after.mean, f"{after.key} before": before.mean},
                 "widens",
             )

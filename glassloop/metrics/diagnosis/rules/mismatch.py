@@ -16,7 +16,7 @@ _CAUSES = {
         "that its prefix cache is cleared.",
     ),
     "settings": (
-        "The engine's sampling settings differ from the trainer's: the gap is there from the start.",
+        "The engine's sampling settings differ from the trainer's: the gap began with the run.",
         f"Set {_SETTINGS} from rollout.engine_args. Both sides must use one temperature.",
     ),
     "unknown": (

@@ -28,7 +28,8 @@ def entropy_collapse(history: History) -> Iterator[Finding]:
         f"The entropy has fallen from {start:.2g} to {now.mean:.2g}, and the reward is "
         + ("no longer rising." if gained else "no higher for it."),
         "The policy has stopped exploring, so it cannot find better answers.",
-        "Raise objective.entropy_coef, objective.clip_high or objective.kl_coef, or lower train.lr.",
+        "Raise objective.entropy_coef, objective.clip_high or objective.kl_coef, "
+        "or lower train.lr.",
         {
             now.key: now.mean,
             f"{now.key} before": start,
