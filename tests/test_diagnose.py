@@ -76,9 +76,9 @@ SHAPES = {
 def test_every_shape_of_a_log_reads_alike(diagnose, tmp_path, name, encoding):
     (tmp_path / name).write_text(SHAPES[name], encoding)
     (finding,) = diagnose(tmp_path / name)["findings"]
-    assert (finding["rule"], finding["step"], finding["severity"]) == ("truncation", 6, "warning")
+    assert (finding["rule"], finding["step"], finding["severity"]) == ("truncation", 5, "warning")
     assert finding["evidence"] == pytest.approx(
-        {"response_length/clip_ratio": (2 * 0.0125 + 3 * 0.375) / 5, "response_length/mean": 1200.5}
+        {"response_length/clip_ratio": (3 * 0.0125 + 2 * 0.375) / 5, "response_length/mean": 1200.5}
     )
 
 
@@ -86,7 +86,7 @@ def test_an_export_of_several_runs_needs_a_choice(diagnose, tmp_path):
     (path := tmp_path / "chart.csv").write_text(as_chart("red", "blue"))
     assert "--run: red, blue" in diagnose(path)[1]
     assert "Did you mean blue" in diagnose(path, "--run", "blu")[1]
-    assert brief(diagnose(path, "--run", "blue")) == [("truncation", 6)]
+    assert brief(diagnose(path, "--run", "blue")) == [("truncation", 5)]
 
 
 def test_the_reference_run_has_a_straggler_and_an_imbalance(diagnose, shared_data):

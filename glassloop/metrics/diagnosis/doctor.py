@@ -1,5 +1,6 @@
 """Runs the rules as rows arrive, live or from a log, and keeps each finding once."""
 
+import math
 from collections.abc import Iterable
 from dataclasses import asdict, replace
 from typing import Any
@@ -32,7 +33,9 @@ class Doctor:
             for finding in rule.judge(self._history) if rule.applies(self._history) else ():
                 known = self._found.get((rule.name, finding.subject))
                 if known is None or finding.gravity > known.gravity:
-                    news.append(finding := replace(finding, rule=rule.name, step=step))
+                    finite = {key: n for key, n in finding.evidence.items() if math.isfinite(n)}
+                    finding = replace(finding, rule=rule.name, step=step, evidence=finite)
+                    news.append(finding)
                     if known and known.gravity:  # one fault, dated from its first warning
                         worse = f"{finding.summary[:-1]} (by step {step})."
                         finding = replace(finding, step=known.step, summary=worse)
