@@ -56,6 +56,8 @@ FAULTS = [
     ("mismatch", "stale", "critical", 10,
      changed(flat(), 10, {"training/rollout_probs_diff_mean": 0.02})),
     ("mismatch", "settings", "warning", 1, changed(flat(), 1, {"rollout_corr/kl": 0.02})),
+    ("mismatch", "settings", "warning", 1,
+     changed(flat(), 1, {"rollout_corr/kl": 0.0039, GAP: 0.004})),
     ("mismatch", "unknown", "warning", 11, changed(flat(), 1, {GAP: 0.2})[10:]),
     ("mismatch", "weights", "critical", 10,
      changed(flat(), 10, {"rollout_corr/rollout_is_eff_sample_size": 0.2})),
@@ -77,6 +79,9 @@ FAULTS = [
     ("instability", "spikes", "warning", 12,
      changed(flat(), 12, {"optimization/grad_norm": lambda step: 1 if step % 3 else 40})),
     ("instability", "crash", "critical", 20, changed(flat(), 20, {"reward/raw_reward": 0.05})),
+    ("instability", "crash", "critical", 2,
+     changed(changed(flat(groups=12), 1, {"reward/raw_reward": 0.32}), 2,
+             {"reward/raw_reward": 0})),
     ("instability", "large_steps", "warning", 3, changed(flat(), 3, {"policy_shift/update_kl": 2})),
     ("category_regression", "", "warning", 20,
      changed(flat(), 20, {"reward/a/accuracy": 0.05, "reward/b/accuracy": 0.9})),
@@ -111,6 +116,9 @@ HARMLESS = {
     "the teacher only watches": (None, changed(flat(), 1, {"gkd/loss": from_step(10, 0.1, 0.3)})),
     "the ranks were balanced": (None, changed(
         flat(), 1, RANKS | {"global_seqlen/balanced_max": 104})),
+    "a few responses hold most tokens": (None, changed(flat(), 20, {
+        "response_stats/truncated_frac": 0.04, "rollout/response_len/max": 8000,
+        "response_stats/response_len": 380, "optimization/entropy": 0.1})),
     "one slow step": (None, changed(flat(), 1, {SLOWEST: lambda step: 9.9 if step == 9 else 3})),
 }
 # fmt: on

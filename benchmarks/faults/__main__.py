@@ -37,7 +37,8 @@ def warnings(rows: list[dict[str, float]]) -> list[Finding]:
 
 
 def onset(fault: cases.Fault, rows: list[dict[str, float]]) -> int | None:
-    first = {key: value for row in reversed(rows) for key, value in row.items()}
+    keys = {key for row in rows for key in row}
+    first = {key: [row[key] for row in rows if key in row][:3] for key in keys}
     for row in rows:
         with suppress(KeyError):  # training and validation have rows of their own
             if fault.shows(row, first):
@@ -49,7 +50,8 @@ def fault_row(name: str, fault: cases.Fault, rows: list[dict[str, float]]) -> st
     found, start = warnings(rows), onset(fault, rows)
     right = [f for f in found if f.rule == fault.rule and fault.kind in ("", f.kind)]
     step = min((finding.step for finding in right), default=None)
-    verdict = "missed" if step is None else f"{step}"
+    noted = any(finding.rule == fault.rule for finding in Doctor().read(rows).findings)
+    verdict = "missed" + ", but noted" * noted if step is None else f"{step}"
     if step is not None and start is not None and step > start + 5:
         verdict += ", late"
     others = ", ".join(sorted({f"`{f.rule}`" for f in found if f not in right}))
@@ -65,7 +67,7 @@ def main() -> None:
         home = (args.keep or Path(scratch)).resolve()
         home.mkdir(parents=True, exist_ok=True)
         cases.write_data(home)
-        for name, width, skill in (("student", 64, 0.45), ("teacher", 96, 0.95)):
+        for name, width, skill in (("student", 64, 0.55), ("teacher", 96, 0.95)):
             if not (home / name).exists():
                 with library_output_to(None):
                     toy.pretrain(home / name, width, skill)

@@ -6,10 +6,13 @@ That sign is the first step whose logged value shows the fault, with no allowanc
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from statistics import fmean
 
 from benchmarks.faults import toy
 
 Row = dict[str, float]
+First = dict[str, list[float]]  # each key's first three values
+Sign = Callable[[Row, First], bool]
 GAP = "train_inference_mismatch/train_rollout_logprob_abs_diff"
 HELD_OUT = "val-core/held/acc/mean@2"
 REWARDS = "benchmarks.faults.rewards"
@@ -33,24 +36,28 @@ class Fault:
     rule: str
     kind: str  # the cause that the rule should name, where it tells several apart
     settings: tuple[str, ...]
-    shows: Callable[[Row, Row], bool]  # from a step's values, and each key's first
+    shows: Sign
     ranks: int = 1
 
 
-def _flat(row: Row, _: Row) -> bool:
+def _flat(row: Row, _: First) -> bool:
     return row["reward/signal_group_frac"] <= 0.1
 
 
-def _mismatched(row: Row, _: Row) -> bool:
+def _mismatched(row: Row, _: First) -> bool:
     return row[GAP] > 1e-3
 
 
-def _fell(key: str, by: float) -> Callable[[Row, Row], bool]:
-    return lambda row, first: row[key] <= first[key] - by
+def _cut(row: Row, _: First) -> bool:
+    return row["response_stats/truncated_frac"] > 0.15
 
 
-def _grew(key: str, factor: float) -> Callable[[Row, Row], bool]:
-    return lambda row, first: row[key] >= first[key] * factor
+def _fell(key: str, by: float) -> Sign:
+    return lambda row, first: row[key] <= first[key][0] - by
+
+
+def _grew(key: str, factor: float) -> Sign:
+    return lambda row, first: row[key] >= fmean(first[key]) * factor
 
 
 SHORT = "train.steps=8", "data.eval=null"
@@ -73,11 +80,11 @@ FAULTS = {
     "`top_p=0.9`": Fault(
         "mismatch", "settings", (*SHORT, "rollout={engine: vllm, top_p: 0.9}"), _mismatched
     ),
-    "A limit of 4 tokens": Fault(
-        "truncation",
-        "",
-        (*SHORT, "rollout.max_new_tokens=4"),
-        lambda row, _: row["response_stats/truncated_frac"] > 0.15,
+    "A limit of 4 tokens, which cuts half the answers off": Fault(
+        "truncation", "", (*SHORT, "rollout.max_new_tokens=4"), _cut
+    ),
+    "A limit of 3, which cuts most off": Fault(
+        "truncation", "", (*SHORT, "rollout.max_new_tokens=3"), _cut
     ),
     "Prompts on which the model loops": Fault(
         "repetition",
@@ -102,7 +109,7 @@ FAULTS = {
         "entropy_collapse",
         "",
         (f"reward.name={REWARDS}:noise", "objective.entropy_coef=-1", "train.lr=1e-3"),
-        lambda row, first: row["optimization/entropy"] < first["optimization/entropy"] / 4,
+        lambda row, first: row["optimization/entropy"] < first["optimization/entropy"][0] / 4,
     ),
     "`lr=0.05`": Fault(
         "instability", "", (*SHORT, "train.lr=0.05"), _fell("reward/raw_reward", 0.25)
@@ -116,7 +123,7 @@ FAULTS = {
     "One category's answers are wrong": Fault(
         "category_regression",
         "",
-        ("data.train=@mislabelled.jsonl",),
+        ("data.train=@mislabelled.jsonl", "train.lr=1e-3"),
         _fell("val-aux/held/last/acc/mean@2", 0.15),
     ),
     "Twelve rows, with arbitrary answers": Fault(
@@ -134,10 +141,10 @@ FAULTS = {
         (f"reward.name={REWARDS}:inverted", TAUGHT[0], "objective.distill_weight=0.05"),
         _grew("gkd/loss", 1.5),
     ),
-    "`top_k=2`": Fault(
+    "`top_k=1`": Fault(
         "topk_too_small",
         "",
-        (*SHORT, *TAUGHT, "objective.top_k=2"),
+        (*SHORT, *TAUGHT, "objective={top_k: 1, top_k_tail: true}"),
         lambda row, _: row["gkd/teacher_topk_mass"] < 0.85,
     ),
     "Self-distillation that never succeeds": Fault(
@@ -181,7 +188,7 @@ def write_data(folder: Path) -> None:
         "impossible": [row | {"answer": word} for row, word in zip(rows, absent, strict=True)],
         "songs": [row if number % 16 else toy.SONG for number, row in enumerate(rows)],
         "mislabelled": [
-            row | {"answer": row["words"][1]} if row["category"] == "last" else row for row in rows
+            row | {"answer": row["words"][0]} if row["category"] == "last" else row for row in rows
         ],
         "few": [row | {"answer": row["words"][n // 3 % 3]} for n, row in enumerate(rows[:12])],
     }

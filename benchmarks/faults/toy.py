@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 NOUNS = "apple bird book bread cat chair cloud dog fish horse moon rain river tree".split()  # noqa: SIM905
-PLACES = {"first": 0, "middle": 1, "last": 2}
+PLACES = {"first": 0, "second": 1, "last": 2}
 OPENINGS = ("The answer is", "It is", "I think that it is", "I would say", "That must be")
 HINT = "Correct solution: {} Now answer the question."
 TEMPLATE = "{% for m in messages %}{{ m.content }} {% endfor %}<answer>"
@@ -70,8 +70,10 @@ def pretrain(folder: Path, width: int, skill: float, steps: int = 900) -> None:
     model, rng = AutoModelForCausalLM.from_config(config), random.Random(0)
     optimizer = torch.optim.AdamW(model.parameters(), 3e-3)
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 3e-3, total_steps=steps)
-    for _ in range(steps):
-        texts = [" <answer> ".join(_text(rng, skill)) for _ in range(48)]
+    for step in range(steps):
+        # From noisy answers alone it would never learn where to look.
+        now = skill if step > 0.7 * steps else 0.95
+        texts = [" <answer> ".join(_text(rng, now)) for _ in range(48)]
         batch = tokenizer(texts, padding=True, return_tensors="pt")
         ids = batch["input_ids"]
         written = ((ids == 1).cumsum(1) - (ids == 1).long()) * batch["attention_mask"]

@@ -82,8 +82,9 @@ def shift(before: Series, after: Series, share: bool = False) -> float:
     """The change in standard errors. A `share` has at least the noise of coin tosses."""
     error, change = noise(before, after), after.mean - before.mean
     if share and all(0 <= value <= 1 for value in before.values + after.values):
-        middle = (before.mean + after.mean) / 2
-        tosses = middle * (1 - middle) * (1 / sum(before.trials) + 1 / sum(after.trials))
+        n, m = sum(before.trials), sum(after.trials)
+        pooled = min((n * before.mean + m * after.mean) / (n + m), 1)
+        tosses = pooled * (1 - pooled) * (1 / n + 1 / m)
         error = max(math.sqrt(tosses), 0 if error == math.inf else error)
     return change / max(error, 1e-12)
 

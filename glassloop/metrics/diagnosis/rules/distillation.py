@@ -10,7 +10,7 @@ from glassloop.metrics.diagnosis.series import Series, noise, shift
 
 @rule("divergence", "teacher_gap", "overlap", steps=6)
 def teacher_gap(history: History) -> Iterator[Finding]:
-    """The divergence or the gap has grown by half, or the overlap lost 10 points. Or after 20
+    """The divergence or the gap has grown by 30%, or the overlap lost 10 points. Or after 20
     steps the divergence has clearly not fallen by a tenth. A self-distilling teacher moves with
     the student, and is not judged."""
     if not history.learns_from_teacher or history.has("hinted"):
@@ -48,7 +48,7 @@ def teacher_gap(history: History) -> Iterator[Finding]:
 def _is_wider(name: str, before: Series, after: Series) -> bool:
     if name == "overlap":
         return before.mean - after.mean >= 0.1 and shift(before, after) < -4
-    grown = abs(after.median) >= max(1.5 * abs(before.median), 1e-3)
+    grown = abs(after.median) >= max(1.3 * abs(before.median), 1e-3)
     return grown and shift(before, after) * (1 if name == "divergence" else -1) > 3
 
 

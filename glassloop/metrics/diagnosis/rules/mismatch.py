@@ -33,13 +33,16 @@ _CAUSES = {
 @rule("logprob_gap", *LIMITS, "effective_size", "weight")
 def mismatch(history: History) -> Iterator[Finding]:
     """For two steps, engine and trainer differ by 0.01 in probability, 0.1 in log-prob, 0.01 in KL
-    or 0.005 in k3, or by ten times their first gap. From step 1 that means sampling settings, and
-    later stale weights (critical). Also an effective sample size under 0.3, or a mean weight
-    outside 0.5 to 2 (critical). With carry-over, only fresh tokens count."""
+    or 0.005 in k3; by ten times their first gap; or by 0.001 nearly all to one side. From step 1
+    that means sampling settings, and later stale weights (critical). Also an effective sample size
+    under 0.3, or a mean weight outside 0.5 to 2 (critical). With carry-over, only fresh tokens
+    count."""
     steps = history.lasting(2)
     names = ["logprob_gap"] if history.has("carried") else list(LIMITS)
     gaps = [(history[name], LIMITS[name]) for name in names if history[name]]
     over = [gap for gap, limit in gaps if _is_over(gap, limit, steps)]
+    if "mismatch_kl" in names and _is_one_sided(history, steps):
+        over.append(history["mismatch_kl"])
     sizes, weights = history["effective_size"][-steps:], history["weight"][-steps:]
     skewed = (len(sizes) == steps and max(sizes.values) < 0.3) or (
         len(weights) == steps and not any(0.5 <= weight <= 2 for weight in weights.values)
@@ -59,6 +62,16 @@ def mismatch(history: History) -> Iterator[Finding]:
     elif skewed:
         summary = "The importance weights are far from 1."
         yield Finding("critical", summary, *_CAUSES["weights"], evidence, "weights")
+
+
+def _is_one_sided(history: History, steps: int) -> bool:
+    """Rounding errs both ways. An engine that drops the tail raises every token's log-prob."""
+    signed, size = history["mismatch_kl"][-steps:], history["logprob_gap"][-steps:]
+    if len(signed) < steps or signed.steps != size.steps:
+        return False
+    return all(
+        kl > max(1e-3, 0.8 * gap) for kl, gap in zip(signed.values, size.values, strict=True)
+    )
 
 
 def _is_over(gap: Series, limit: float, steps: int) -> bool:

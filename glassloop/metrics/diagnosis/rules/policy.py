@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from glassloop.metrics.diagnosis.finding import Finding, recent, rule
 from glassloop.metrics.diagnosis.history import History
+from glassloop.metrics.diagnosis.rules.responses import runaways_dominate
 from glassloop.metrics.diagnosis.series import may_have_risen, shift
 
 _GENTLER = "Lower train.lr, or set train.warmup_steps. Deal with any mismatch first."
@@ -17,7 +18,7 @@ def entropy_collapse(history: History) -> Iterator[Finding]:
     if min(len(entropy), len(success)) < 6 or not history.learns_from_rewards:
         return
     start, now = entropy[:3].mean, entropy[-3:]
-    if max(now.values) >= start / 4 or 0.9 <= success[-5:].mean <= 1:
+    if max(now.values) >= start / 4 or 0.9 <= success[-5:].mean <= 1 or runaways_dominate(history):
         return
     gained = may_have_risen(success)
     if gained and (now.mean >= start / 10 or len(success) < 30 or may_have_risen(success[-20:])):

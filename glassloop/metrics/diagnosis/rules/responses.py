@@ -54,11 +54,19 @@ def repetition(history: History) -> Iterator[Finding]:
             )
 
 
+def runaways_dominate(history: History) -> bool:
+    """A few responses at the limit hold half the tokens, so means over tokens are about them."""
+    cut, longest, length = (history[name][-3:] for name in ("truncated", "longest", "length"))
+    if not (cut and longest and length):
+        return False
+    return cut.mean <= 0.15 and cut.mean * longest.mean >= length.mean / 2
+
+
 @rule("length success", "wrong_length right_length", steps=6)
 def length_bias(history: History) -> Iterator[Finding]:
     """Responses have grown by half with no gain in accuracy; or the wrong ones have, and are half
     as long again as the right ones."""
-    if not history.learns_from_rewards:
+    if not history.learns_from_rewards or runaways_dominate(history):
         return
     right, wrong = history["right_length"][-5:], history["wrong_length"]
     lopsided = bool(right and wrong) and wrong[-5:].median >= 1.5 * right.median
