@@ -47,6 +47,8 @@ FAULTS = [
     ("no_signal", "too_easy", "critical", 1, healthy(accuracy=lambda _: 1)),
     ("no_signal", "unparsed", "critical", 1,
      changed(healthy(accuracy=lambda _: 0), 1, {"reward/incorrect_format": 0.95})),
+    ("no_signal", "lost", "critical", 10,
+     changed(flat(), 10, {"reward/signal_group_frac": 0, "reward/all_incorrect_group_frac": 1})),
     ("no_signal", "alike", "warning", 10,
      changed(flat(), 10, {"reward/signal_group_frac": 1 / 16})),
     ("reward_errors", "errors", "warning", 10, changed(flat(), 10, {"reward/errors": 6})),

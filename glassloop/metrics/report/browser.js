@@ -53,7 +53,7 @@ function groupCard({ group, samples }) {
   const turns = 1 + Math.max(0, ...samples.map((sample) => sample.turns.at(-1)?.[0] ?? 0));
   const columns = element("div", "samples", ...samples.map((sample) => sampleColumn(sample, turns)));
   columns.style.setProperty("--rows", turns + 2);
-  const title = [`Row ${group.instance_id} of ${group.source}`, group.category, group.discarded && "discarded"];
+  const title = [`Row ${group.instance_id} of ${group.source}`, group.category, `${samples.length} samples`, group.discarded && "discarded"];
   const prompt = element("pre", "prompt", group.prompt);
   const answer = group.answer !== null && element("pre", "", `Answer: ${group.answer}`);
   return element("article", "group", element("strong", "", title.filter(Boolean).join(" · ")), prompt, answer, columns);

@@ -26,6 +26,10 @@ _CAUSES = {
         "The model has learnt these rows.",
         "Lower train.steps, or go on with harder rows in data.train.",
     ),
+    "lost": (
+        "Every sample fails, unlike at first: the policy is damaged, or the later rows are harder.",
+        "Deal with the earlier findings, or lower train.lr, and resume from before the fall.",
+    ),
     "alike": (
         "A group's samples all earn the same: they are alike, or the reward ignores them.",
         "Raise rollout.temperature or rollout.samples_per_prompt, and check reward.name.",
@@ -44,7 +48,8 @@ def scarce(history: History, share: Series) -> Series | None:
 @rule("signal")
 def no_signal(history: History) -> Iterator[Finding]:
     """10% or fewer of the last 48 groups have rewards that differ. It tells a task that is too
-    hard, too easy or learnt (`info`) from answers that are not parsed. Critical if none has."""
+    hard, too easy or learnt (`info`) from answers that are not parsed, and from a policy that
+    training has damaged. Critical if none has."""
     if not history.learns_from_rewards or not (seen := scarce(history, history["signal"])):
         return
     kind, steps = _why(history, len(seen)), len(seen)
@@ -66,8 +71,11 @@ def _why(history: History, steps: int) -> str:
     right, wrong, success = mean("all_right"), mean("all_wrong"), mean("success")
     if right is None or wrong is None:
         right, wrong = (0.0, 0.0) if success is None else (success, 1 - success)
+    had_signal = history["signal"][:3].mean > 0.25
     if right >= 0.8:
-        return "learnt" if history["signal"][:3].mean > 0.25 else "too_easy"
+        return "learnt" if had_signal else "too_easy"
+    if wrong >= 0.8 and had_signal:
+        return "lost"
     if wrong >= 0.8:
         return "unparsed" if (mean("unparsed") or 0) >= 0.5 else "too_hard"
     return "alike"
