@@ -67,6 +67,9 @@ SHAPES = {
     "history.csv": pd.DataFrame(VERL).to_csv(),
     "german.csv": pd.DataFrame(VERL).to_csv(sep=";", decimal=",", index=False),
     "thousands.csv": pd.DataFrame(VERL).map("{:,}".format).to_csv(index=False),
+    "points.csv": pd.DataFrame(VERL)
+    .map(lambda number: f"{number:,}".translate(str.maketrans(",.", ".,")))
+    .to_csv(sep=";", index=False),
     "chart.csv": as_chart("my - run"),
 }
 

@@ -60,7 +60,7 @@ def fault_row(name: str, fault: cases.Fault, rows: list[dict[str, float]]) -> st
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seed", type=int, default=100, help="the first; each run takes the next")
+    parser.add_argument("--seed", type=int, default=200, help="the first; each run takes the next")
     parser.add_argument("--keep", type=Path, metavar="DIR", help="keep the models and runs here")
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:

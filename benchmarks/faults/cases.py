@@ -62,7 +62,7 @@ def _grew(key: str, factor: float) -> Sign:
 
 SHORT = "train.steps=8", "data.eval=null"
 FAULTS = {
-    "Answers that are not in the question": Fault(
+    "Answers that the model does not know": Fault(
         "no_signal", "too_hard", (*SHORT, "data.train=@impossible.jsonl"), _flat
     ),
     "A model that knows the task already": Fault(
@@ -181,11 +181,10 @@ HEALTHY = {
 
 def write_data(folder: Path) -> None:
     rows = toy.make_rows(600, seed=1)
-    absent = [min(set(toy.NOUNS) - set(row["words"])) for row in rows]
     made = {
         "sound": rows,
         "held": toy.make_rows(150, seed=2),
-        "impossible": [row | {"answer": word} for row, word in zip(rows, absent, strict=True)],
+        "impossible": [row | {"answer": "zebra"} for row in rows],
         "songs": [row if number % 16 else toy.SONG for number, row in enumerate(rows)],
         "mislabelled": [
             row | {"answer": row["words"][0]} if row["category"] == "last" else row for row in rows

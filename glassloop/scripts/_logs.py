@@ -89,7 +89,7 @@ def _number(cell: Any, decimal_comma: bool) -> float | None:
         if not isinstance(cell, str):
             return float(cell)
         text = re.sub(r"\s", "", cell).replace("\u2212", "-")
-        if decimal_comma and "," in text:
+        if decimal_comma and ("," in text or _THOUSANDS.fullmatch(text.replace(".", ","))):
             text = text.replace(".", "").replace(",", ".")
         elif _THOUSANDS.fullmatch(text):
             text = text.replace(",", "")

@@ -75,13 +75,16 @@ def length_bias(history: History) -> Iterator[Finding]:
     before, after = (wrong if lopsided else history["length"]).ends()
     if len(after) < 3 or after.median < 1.5 * before.median or shift(before, after) < 3:
         return
-    if lopsided:
+    # Advantages sum to 0 over samples, so their mean over tokens is above 0 if length pays.
+    paid = bool(history["advantage"]) and history["advantage"][-10:].mean > 0.05
+    if lopsided and not paid:
         kind, what = "wrong_grow", "Wrong responses have grown"
         cause = "Length spreads a wrong answer's penalty thin, or the model has learnt to stall."
         advice = "Set objective.aggregation=token_mean or fixed_length, and reward.overlong_buffer."
     else:
-        paid = bool(history["advantage"]) and history["advantage"][-10:].mean > 0
-        kind, what = "paid" if paid else "drift", "With no gain in accuracy, responses have grown"
+        kind = "paid" if paid else "drift"
+        what = "Wrong" if lopsided else "With no gain in accuracy,"
+        what += " responses have grown"
         cause = (
             "The reward pays for length: within a group, longer responses have the advantage."
             if paid
