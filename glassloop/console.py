@@ -50,7 +50,8 @@ class Console(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         warning = record.levelno >= logging.WARNING
-        text = ("warning: " if warning else "") + printable(record.getMessage())
+        label = getattr(record, "label", "warning: " if warning else "")
+        text = label + printable(record.getMessage())
         self._rich.out(text, style="yellow" if warning else None, highlight=False)
 
     def progress(self, done: int, total: int, note: str) -> None:

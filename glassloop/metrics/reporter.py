@@ -163,7 +163,8 @@ class Reporter:
     def _explain(self, step: int, row: Mapping[str, float]) -> None:
         with self._guard("findings.json"):
             for finding in self._doctor.see(step, row):
-                log.log(logging.WARNING if finding.gravity else logging.INFO, str(finding))
+                level = logging.WARNING if finding.gravity else logging.INFO
+                log.log(level, str(finding), extra={"label": ""})  # it names its own severity
                 self.critical += [finding.rule] * (finding.severity == "critical")
                 with self._guard("wandb"):
                     if self._wandb:
