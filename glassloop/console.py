@@ -4,12 +4,13 @@ import logging
 import os
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Self
 
 from rich import console, progress
 
+from glassloop.credentials import redact
 from glassloop.terminal import printable
 
 
@@ -51,8 +52,9 @@ class Console(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         warning = record.levelno >= logging.WARNING
         label = getattr(record, "label", "warning: " if warning else "")
-        text = label + printable(record.getMessage())
-        self._rich.out(text, style="yellow" if warning else None, highlight=False)
+        text = label + printable(redact(record.getMessage()))
+        with suppress(OSError):  # as when a job's output goes to a full disk
+            self._rich.out(text, style="yellow" if warning else None, highlight=False)
 
     def progress(self, done: int, total: int, note: str) -> None:
         """A bar under the lines, on a terminal only."""
@@ -67,8 +69,9 @@ def library_output_to(path: Path | None) -> Iterator[None]:
     """Send standard output and error to a file, or nowhere. Native code's output goes too."""
 
     def point(out: int, err: int) -> None:
-        sys.stdout.flush()
-        sys.stderr.flush()
+        for stream in (sys.stdout, sys.stderr):
+            with suppress(OSError):  # on a full disk, the terminal must still come back
+                stream.flush()
         os.dup2(out, 1)
         os.dup2(err, 2)
 

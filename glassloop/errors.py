@@ -1,4 +1,4 @@
-"""The one error that is the user's to fix."""
+"""The errors that are the user's to fix."""
 
 from collections.abc import Iterable
 from difflib import get_close_matches
@@ -6,6 +6,10 @@ from difflib import get_close_matches
 
 class UserError(Exception):
     """A mistake in a config, a file or a command. Its message names the cause and the fix."""
+
+
+class Halt(UserError):
+    """Raised on every rank while the weights are those of a whole step, which is then saved."""
 
 
 def did_you_mean(word: str, choices: Iterable[str], cutoff: float = 0.6) -> str:

@@ -5,6 +5,7 @@ import os
 import struct
 import subprocess
 import sys
+from pathlib import Path
 
 import pyarrow.parquet as pq
 import torch
@@ -16,9 +17,19 @@ import glassloop
 # Categories that could collide with a key's other parts.
 CATEGORIES = ["geometry", "a/b", "correct", "数学"]
 REWARD = """
+import os
 import time
 
+def spring(trap, parent):
+    # Once, run the code that a test has left for this row.
+    try:
+        os.rename(trap, trap + ".sprung")
+    except FileNotFoundError:
+        return
+    exec(open(trap + ".sprung").read(), {"os": os, "time": time, "trainer": parent})
+
 def vowels(response, answer, row):
+    spring(f"{__file__}.{row['prompt'].rstrip('?')}", os.getppid())
     if row.get("trouble") == "raise":
         raise ValueError("no gold")
     if row.get("trouble") == "hang":
@@ -48,6 +59,16 @@ def write_task(folder, rows=None):
         "rollout.temperature=1.3",
         "train={steps: 4, lr: 3e-3}",
     ]
+
+
+def set_trap(task, prompt, code):
+    """The reward runs `code` when it next meets this prompt. `trainer` is the rank's process id."""
+    (data,) = [setting for setting in task if setting.startswith("data.train=")]
+    Path(data.partition("=")[2]).with_name(f"reward.py.{prompt}").write_text(code)
+
+
+def command(task, folder, *overrides):
+    return ["train", "grpo", *task, "run.wandb=off", f"run.dir={folder}", *overrides]
 
 
 def train(task, folder, *overrides):
@@ -99,6 +120,23 @@ def untimed(steps):
 
 def read_samples(folder, step, kind="trajectories"):
     return pq.read_table(folder / kind / f"step_{step:06d}.parquet").to_pylist()
+
+
+def assert_same_run(folder, whole):
+    """Each step's metrics and samples once, and the weights, bit for bit."""
+    ours, theirs = (untimed(dict(enumerate(read_rows(f)))).values() for f in (folder, whole))
+    # A save's line holds only its time.
+    assert [row for row in ours if len(row) > 2] == [row for row in theirs if len(row) > 2]
+    names = [sorted(p.relative_to(f) for p in f.glob("*trajectories/*")) for f in (folder, whole)]
+    assert names[0] == names[1] != []
+    for name in names[0]:
+        tables = (pq.read_table(f / name).to_pylist() for f in (folder, whole))
+        assert repr(next(tables)) == repr(next(tables)), name
+    assert torch.equal(weights(folder / "model"), weights(whole / "model"))
+
+
+def saved_steps(folder):
+    return sorted(int(path.name[5:]) for path in (folder / "checkpoints").iterdir())
 
 
 def wandb_records(folder):

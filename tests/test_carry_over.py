@@ -7,8 +7,19 @@ from collections import Counter
 import numpy as np
 import pytest
 import torch
-from runs import read_samples, read_steps, torchrun, train, untimed, weights, write_task
+from runs import (
+    assert_same_run,
+    read_samples,
+    read_steps,
+    torchrun,
+    train,
+    untimed,
+    weights,
+    write_task,
+)
 from tiny import END, EOS, open_model, plain_scores
+
+import glassloop
 
 pytestmark = pytest.mark.slow
 
@@ -121,14 +132,26 @@ def test_a_seed_repeats(run, task, tmp_path):
     assert torch.equal(weights(again / "model"), weights(run / "model"))
 
 
-@pytest.mark.parametrize("carry_over", ["true", "false"])
-def test_resuming_loses_no_row(task, tmp_path, carry_over):
+@pytest.mark.parametrize("step", [2, 3])
+def test_resuming_goes_on_with_the_unfinished_rollouts(run, tmp_path, step):
+    shutil.copytree(run, tmp_path, dirs_exist_ok=True, ignore=shutil.ignore_patterns("model"))
+    for later in range(step + 1, STEPS + 1):
+        shutil.rmtree(tmp_path / f"checkpoints/step_{later:06d}")
+    stored = json.loads((tmp_path / f"checkpoints/step_{step:06d}/rollouts.json").read_text())
+    assert len(stored) == 3 and all(group["parts"] for group in stored)
+    glassloop.train(
+        glassloop.load_config(run / "config.yaml", [f"run.dir={tmp_path}", "run.resume=true"])
+    )
+    assert_same_run(tmp_path, run)
+
+
+def test_resuming_without_carry_over_loses_no_row(task, tmp_path):
     train(task, tmp_path, "rollout.engine=transformers", "train.steps=4")
     checkpoint = tmp_path / "checkpoints/step_000002"
     assert len(json.loads((checkpoint / "state.json").read_text())["carried"]) == 3
     for later in ("step_000003", "step_000004"):
         shutil.rmtree(checkpoint.with_name(later))
-    settings = "run.resume=true", f"rollout.carry_over={carry_over}", "train.steps=4"
+    settings = "run.resume=true", "rollout.carry_over=false", "train.steps=4"
     assert_each_row_once(train(task, tmp_path, "rollout.engine=transformers", *settings), 4)
 
 
@@ -149,11 +172,50 @@ def test_episodes_wait_for_their_environment_across_steps(task, models, tmp_path
     assert len((tmp_path / "env.py.closed").read_text()) == STEPS * GROUPS * 2
 
 
+@pytest.mark.parametrize("reply", ["again", "other"])
+def test_resumed_episodes_keep_their_turns_while_the_replies_are_the_same(
+    task, models, tmp_path, reply
+):
+    (tmp_path / "env.py").write_text(ENVIRONMENT.replace("self.turns == 2", "self.turns == 3"))
+    settings = f"rollout={{env: '{tmp_path}/env.py:Slow', max_episode_tokens: 480}}", "data.eval="
+    run = train(task, tmp_path / "run", *settings)
+    for later in range(3, STEPS + 1):
+        shutil.rmtree(run / f"checkpoints/step_{later:06d}")
+    stored = json.loads((run / "checkpoints/step_000002/rollouts.json").read_text())
+    parts = {part["id"]: part["token_ids"] for group in stored for part in group["parts"]}
+    source = (tmp_path / "env.py").read_text()
+    (tmp_path / "new_env.py").write_text(source.replace('"again"', repr(reply)))
+    train(task, run, *settings, f"rollout.env={tmp_path}/new_env.py:Slow", "run.resume=true")
+    assert_each_row_once(run)
+    assert_own_logprobs(run, models())
+    kept = Counter()
+    for s in trained(run):
+        for turn in (0, 1):
+            if ids := parts.get(f"{s['group_id']}/{s['repetition_id']}/{turn}"):
+                at = (np.array(s["turn"]) == turn) & s["loss_mask"]
+                old = np.array(s["policy_version"])[at][0] < 2
+                assert old == (turn == 0 or reply == "again")
+                assert not old or np.array(s["response_ids"])[at][: len(ids)].tolist() == ids
+                kept[turn] += 1
+    assert kept[0] and kept[1]
+
+
 def test_on_two_ranks(task, models, tmp_path):
     settings = "train.zero_stage=3", "run.wandb=off", f"run.dir={tmp_path}"
     torchrun("glassloop", "train", "grpo", *task, *settings)
     assert_each_row_once(tmp_path)
     assert_own_logprobs(tmp_path, models())
+    whole = shutil.copytree(tmp_path, tmp_path / "whole")
+    for later in range(4, STEPS + 1):
+        shutil.rmtree(tmp_path / f"checkpoints/step_{later:06d}")
+    torchrun("glassloop", "train", "grpo", *task, *settings, "run.resume=true")
+    assert_same_run(tmp_path, whole)
+    with pytest.raises(glassloop.UserError, match=r"by 2 rank.*model\.name=.*step_000007"):
+        train(task, tmp_path, "train.zero_stage=3", "run.resume=true")
+    anew = f"model.name={tmp_path}/checkpoints/step_000007", "train={steps: 1, lr: 0}"
+    assert torch.equal(
+        weights(train(task, tmp_path / "anew", *anew) / "model"), weights(whole / "model")
+    )
 
 
 @pytest.mark.parametrize("engine", ["vllm", "transformers"])

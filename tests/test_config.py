@@ -1,15 +1,18 @@
 """The config loader, and the command's answer to each kind of mistake."""
 
+import json
 import subprocess
 import sys
+from copy import deepcopy
 
 import pytest
 import yaml
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from glassloop import Config, UserError, load_config
 from glassloop.configs.loader import RECIPES, dump_config
+from glassloop.configs.loader import settings as known_keys
 from glassloop.scripts.cli import main
 
 
@@ -52,6 +55,51 @@ def test_a_saved_config_reads_back_the_same(tmp_path_factory, text, lr):
     assert yaml.safe_load(path.read_text())["model"]["name"] == text
 
 
+VALUES = st.recursive(
+    st.none()
+    | st.booleans()
+    | st.integers()
+    | st.floats(allow_nan=False, allow_infinity=False)
+    | st.text(st.characters(max_codepoint=0xFFFF, exclude_categories=["Cs"])),
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.sampled_from("abc"), inner),
+    max_leaves=6,
+)
+
+
+@given(st.lists(st.tuples(st.lists(st.sampled_from("xyz"), min_size=1, max_size=3), VALUES)))
+def test_overrides_in_json_give_what_plain_assignments_do(assignments):
+    expected = {}
+    for path, value in deepcopy(assignments):
+        place = expected
+        for part in path[:-1]:
+            place[part] = place[part] if isinstance(place.get(part), dict) else {}
+            place = place[part]
+        place[path[-1]] = value
+    overrides = [f"data.template_args.{'.'.join(p)}={json.dumps(v)}" for p, v in assignments]
+    assert load_config(None, ["model.name=m", *overrides]).data.template_args == expected
+
+
+@settings(max_examples=400)
+@given(
+    st.sampled_from([*known_keys(), "train", "", "a..b", "train.lr.x"]),
+    st.lists(st.sampled_from([*"[]{}:,&*!|>'\"#-? \n01ae.\0", "!!int", "!!set", "<<", "null"])),
+)
+def test_any_override_is_taken_or_explained(key, pieces):
+    try:
+        config = load_config(None, ["model.name=m", f"{key}={''.join(pieces)}"])
+    except UserError as error:
+        assert str(error)
+    else:
+        assert yaml.safe_load(dump_config(config))["format_version"] == 1
+
+
+def test_an_override_leaves_an_alias_of_its_mapping_alone(tmp_path):
+    text = "model: {name: m}\ndata: {template_args: &a {x: 1}}\nrollout: {engine_args: *a}"
+    (tmp_path / "c.yaml").write_text(text)
+    config = load_config(tmp_path / "c.yaml", ["data.template_args.x=2"])
+    assert (config.data.template_args, config.rollout.engine_args) == ({"x": 2}, {"x": 1})
+
+
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_every_recipe_loads(recipe):
     assert load_config(recipe, ["model.name=m"]).model.name == "m"
@@ -65,7 +113,17 @@ def test_every_recipe_loads(recipe):
         ("- a", "must hold sections"),
         ("", "model.name is not set"),
         ("format_version: 2", "newer glassloop"),
+        ("model: !!python/object/apply:os.mkdir [made]", "not valid YAML, line 1"),
+        ("model: {name: !!bool maybe}", "cannot be read as YAML"),
+        ("model: &a {name: *a}", "over 50 levels"),
+        ("model: " + "[" * 5000 + "]" * 5000, "over 50 levels"),
+        (
+            "a0: &a0 {k: 1}\n"
+            + "".join(f"a{n + 1}: &a{n + 1} {{<<: [{f'*a{n}, ' * 9}]}}\n" for n in range(12)),
+            "over 100,000 values",
+        ),
     ],
+    ids=lambda text: text[:30],
 )
 def test_a_bad_file_is_explained(tmp_path, text, message):
     (tmp_path / "c.yaml").write_text(text)
@@ -110,6 +168,12 @@ MISTAKES = {
     "rollout.engine_args.max_model_len=20": "data.max_prompt_tokens",
     "rollout={carry_over: true, spare_prompts: 99}": "lower rollout.spare_prompts",
     "train={compile: true, zero_stage: 3}": "train.compile=false",
+    "rollout.engine_args.hf_token=hf_abc": "may hold no key",
+    "train.deepspeed.comet.api_key=abc": "train.deepspeed.comet.api_key may hold no key",
+    "data.train=https://me:word@127.0.0.1/a.jsonl": "data.train may hold no key or login",
+    "rollout.engine_args.tensor_parallel_size=2": "Set rollout.tensor_parallel",
+    "rollout.tensor_parallel=2": "needs a multiple of 2 ranks",
+    "rollout={tensor_parallel: 2, engine: transformers}": "Only vLLM",
     "rollout.temperature=3": "less than or equal to 2",
     "train.deepspeed.gradient_accumulation_steps=4": "train.micro_batch_tokens",
     "train.deepspeed.zero_optimization.stge=3": "stge",

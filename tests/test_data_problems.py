@@ -38,7 +38,7 @@ def write(name, *rows):
 
 
 def load(*names, held_out=False, **settings):
-    return load_problems([str(name) for name in names], DataConfig(**settings), held_out)
+    return list(load_problems([str(name) for name in names], DataConfig(**settings), held_out))
 
 
 @pytest.mark.parametrize(
@@ -83,7 +83,7 @@ def test_four_trainers_layouts_in_one_run():
     trl = {"prompt": "3 + 4?", "solution": "7", "task": "math"}
     swift = {"messages": [SYSTEM, USER, ASSISTANT, USER, ASSISTANT], "solution": "7"}
     masked = USER | {"step_loss_mask": 0}
-    slime = {"prompt": [masked], "label": 0, "metadata": {"domain": "sums"}}
+    slime = {"prompt": [masked], "label": 0, "metadata": {"domain": "sums", "source_name": "own"}}
     assert load(
         write("verl.parquet", verl),
         write("trl.jsonl", trl),
@@ -102,7 +102,7 @@ def test_four_trainers_layouts_in_one_run():
             None,
             ASSISTANT["content"],
         ),
-        Problem("0", "slime", "sums", [masked], 0, slime),
+        Problem("0", "own", "sums", [masked], 0, slime),
     ]
 
 

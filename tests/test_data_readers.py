@@ -10,6 +10,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from glassloop.errors import UserError
+from glassloop.rollout.data import json_rows, readers
+from glassloop.rollout.data.packed import MAX_ROW, PackedRows
 from glassloop.rollout.data.readers import read_rows
 
 ROWS = [
@@ -148,6 +150,29 @@ def test_a_broken_file_is_named_with_its_line_and_cause(read, name):
         read(name, content)
 
 
+@pytest.mark.parametrize(
+    ("name", "text", "line"),
+    [
+        ("a.jsonl", '{"a": 1}\n{"a": "%s"}', 2),
+        ("a.json", '[{"a": 1},\n\n{"a": ["%s"]}]', 3),
+        ("a.csv", "prompt\n%s\n", 2),
+        ("late.csv", "prompt\n" + "a\n" * 60 + "%s\n", 62),
+    ],
+    ids=lambda value: str(value)[:8],
+)
+def test_a_row_over_the_limit_is_refused(read, name, text, line):
+    with pytest.raises(UserError, match=f"{name}, line {line}: .*is over 64 MiB"):
+        read(name, text % ("x" * (MAX_ROW + 1)))
+
+
+def test_the_limit_is_for_a_row_and_not_its_file(read):
+    rows = [{"prompt": letter * (MAX_ROW // 2)} for letter in "abc"]
+    for content in (rows, {"data": rows}):
+        assert list(PackedRows("a", read("a.json", json.dumps(content)))) == rows
+    with pytest.raises(UserError, match="a, row 2: the row is over 64 MiB"):
+        PackedRows("a", [{"a": 1}, rows[0] | {"b": "z" * MAX_ROW}])
+
+
 def test_a_missing_file_and_a_folder(tmp_path):
     (tmp_path / "train.jsonl").touch()
     with pytest.raises(UserError, match=r"does not exist\. Did you mean train\.jsonl"):
@@ -171,6 +196,32 @@ CELLS = st.text(st.sampled_from(',;\t|"\n 0') | st.characters(categories=["L", "
 )
 def test_json_round_trip(read, rows, write, encoding):
     assert read("a.jsonl", write(rows).encode(encoding)) == rows
+
+
+@given(
+    rows=st.lists(st.fixed_dictionaries({"response": st.text(), "answer": VALUES}), min_size=1),
+    write=st.sampled_from([as_lines, json.dumps, lambda rows: json.dumps(rows, indent=1)]),
+    chunk=st.integers(4, 40),
+    damage=st.none() | st.tuples(st.integers(2, 500), st.sampled_from(["", ",", '"', "]", "\n"])),
+)
+def test_reading_in_pieces_changes_neither_rows_nor_errors(read, rows, write, chunk, damage):
+    text = write(rows)
+    if damage:
+        at = damage[0] % len(text)
+        text = text[:at] + damage[1] + text[at + 1 :]
+
+    def outcome():
+        try:
+            return read("a.jsonl", text)
+        except UserError as error:
+            return str(error)
+
+    whole = outcome()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(json_rows, "CHUNK", chunk)
+        patch.setattr(readers, "CHUNK", chunk)
+        assert outcome() == whole
+    assert damage or whole == rows
 
 
 @given(

@@ -19,7 +19,8 @@ from updates import (
 )
 
 from glassloop import UserError
-from glassloop.trainer.checkpoints import State, save_checkpoint
+from glassloop.trainer.checkpoints import save_checkpoint
+from glassloop.trainer.state import State
 from glassloop.trainer.update import compare_with_teacher
 from glassloop.trajectory import Hint
 

@@ -11,7 +11,7 @@ import torch
 from tiny import END, EOS, VOCAB, configure, make_tokenizer, open_model, plain_scores
 
 from glassloop.rollout.chat import Chat
-from glassloop.rollout.codec import Codec
+from glassloop.rollout.codec import Codec, Prompt
 from glassloop.rollout.engine import Sampling
 from glassloop.rollout.envs.loading import Environments, load_environments
 from glassloop.rollout.episode import Rules
@@ -53,7 +53,7 @@ def play(engine, models):
         envs = Environments(env, timeout_s) if env else load_environments(config, grader)
         sampling = Sampling(config.rollout.max_new_tokens, 2.0, stop_ids=codec.stop_ids)
         problems = [Problem(row, "made", None, row, None, {"name": row}) for row in rows]
-        prompts = dict(zip(rows, codec.encode(problems, 1, "rows"), strict=True))
+        prompts = {p.instance_id: Prompt(p, codec.opening(p).ids) for p in problems}
         sampler = Sampler(engine, Rules(config, codec, envs, sampling, MAX_LEN, 0), grader)
         groups = sampler.sample(prompts, count)
         return codec, [t for group in groups for t in group.trajectories]

@@ -5,16 +5,19 @@ from itertools import pairwise
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from tiny import BOS, END, EOS, configure, make_tokenizer
+from tiny import BOS, END, EOS, TEMPLATE, configure, make_tokenizer
 from tokenizers import Tokenizer
 from tokenizers.decoders import Metaspace
 from tokenizers.models import WordLevel
 from transformers import PreTrainedTokenizerFast
 
 from glassloop import UserError
+from glassloop.rollout import prompts
 from glassloop.rollout.codec import Codec
+from glassloop.rollout.data.survey import Problems
 from glassloop.rollout.data.tasks import basics, basics_reward
 from glassloop.rollout.order import DataOrder
+from glassloop.rollout.prompts import Prompts
 from glassloop.rollout.turn import request_seed
 from glassloop.trajectory import Problem
 
@@ -24,6 +27,10 @@ CHAT = [{"role": "user", "content": "Hi"}]
 def open_codec(folder, *overrides):
     config = configure(folder, *overrides)
     return Codec(config.model, config.data)
+
+
+def encode(codec, problems, max_new_tokens=8, key="data.train"):
+    return Prompts(codec, Problems(problems), max_new_tokens, key)
 
 
 def problem(prompt, system=None):
@@ -47,19 +54,42 @@ def test_a_prompt_has_exactly_one_bos(models, settings, has_template, given_prob
     codec = open_codec(models(), *settings)
     if not has_template:
         codec.tokenizer = make_tokenizer(template=None)
-    ids = codec.encode([given_problem], 8, "data.train")[0].ids.tolist()
+    ids = encode(codec, [given_problem])[0].ids.tolist()
     assert ids.count(BOS) == 1 and codec.decode(ids) == expected
 
 
 def test_long_prompts_are_dropped_with_a_count(models, caplog):
     codec = open_codec(models(), "data={max_prompt_tokens: 4, chat_template: false}")
-    kept = codec.encode([problem("abc"), problem("abcd")], 8, "data.train")
+    kept = encode(codec, [problem("abc"), problem("abcd")])
     assert [prompt.problem.prompt for prompt in kept] == ["abc"]
     assert "Dropped 1 of 2 rows of data.train" in caplog.text
     with pytest.raises(UserError, match=r"Every prompt of data\.eval is over 4 tokens"):
-        codec.encode([problem("abcd")], 8, "data.eval")
+        encode(codec, [problem("abcd")], key="data.eval")
     with pytest.raises(UserError, match="context of 512 tokens"):
-        codec.encode([problem("a")], 509, "data.train")
+        encode(codec, [problem("a")], 509)
+
+
+TEXTS = st.text(st.sampled_from("ab é数\n"), min_size=1, max_size=30)
+TALKS = st.lists(TEXTS, min_size=1, max_size=3).map(
+    lambda texts: [{"role": "user", "content": text} for text in texts]
+)
+
+
+@given(
+    st.lists(st.tuples(TEXTS | TALKS, st.none() | TEXTS), min_size=1, max_size=12),
+    st.integers(24, 120),
+    st.sampled_from([TEMPLATE, None, TEMPLATE.replace("m.content", "m.content * 3")]),
+)
+def test_a_large_set_keeps_the_rows_that_counting_each_would(models, rows, limit, template):
+    codec = open_codec(models(), f"data.max_prompt_tokens={limit}")
+    codec.tokenizer = make_tokenizer(template)
+    problems = [problem("a"), problem("b" * 200), *(problem(*row) for row in rows)]
+    fitting = [p for p in problems if len(codec.opening(p).ids) <= limit]
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(prompts, "ALWAYS_COUNTED", 1)
+        found = encode(codec, problems)
+    assert [prompt.problem for prompt in found] == fitting
+    assert max(len(prompt.ids) for prompt in found) <= found.longest <= limit
 
 
 def test_the_response_loses_only_the_id_that_ended_it(models):

@@ -205,6 +205,28 @@ def test_a_deadline_kills_and_counts_only_the_reward_s_own_time(file, tmp_path, 
         assert [future.result(30).score for future in queued] == [1, 1, 1]
 
 
+@pytest.mark.parametrize("in_a_child", [False, True])
+def test_a_reward_that_eats_memory_is_stopped(tmp_path, in_a_child):
+    hog = "import time; held = b'x' * 2**28; time.sleep(20)"
+    run = "subprocess.run([sys.executable, '-c', response])" if in_a_child else "exec(response)"
+    (tmp_path / "r.py").write_text(
+        f"import subprocess, sys\ndef f(response, answer, row):\n    {run}\n    return 1"
+    )
+    with Grader(RewardConfig(name=f"{tmp_path}/r.py:f", workers=1, memory_mb=100)) as grader:
+        assert "reward.memory_mb" in grader.submit(problem(), hog).result().error
+        assert grader.submit(problem(), "pass").result().score == 1
+
+
+def test_a_reward_that_leaks_gets_a_new_process_and_loses_no_grade(tmp_path):
+    (tmp_path / "r.py").write_text(
+        "held = []\ndef f(response, answer, row):\n"
+        "    held.append(b'x' * 2**22)\n    return len(held)"
+    )
+    with Grader(RewardConfig(name=f"{tmp_path}/r.py:f", workers=1, memory_mb=30)) as grader:
+        scores = [grader.submit(problem(), "").result().score for _ in range(20)]
+    assert scores.count(1) == 3 and max(scores) in (7, 8)
+
+
 def test_closing_ends_the_work_and_settles_every_future(file, tmp_path):
     with Grader(RewardConfig(name=f"{file}:run", workers=1)) as grader:
         futures = [grader.submit(problem(), f"stuck('{tmp_path}/pids')") for _ in range(2)]

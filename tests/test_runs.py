@@ -276,7 +276,7 @@ def test_resuming_in_place_repeats_only_what_the_checkpoint_lacks(task, models, 
     with (cut / "metrics.jsonl").open("a") as file:  # as a kill during step 4 leaves it
         file.write('{"step": 2, "to{"step": 3}\n{"step": 3, "stale": 1}\n{"step": 4, "rew')
     before = [(cut / name).read_text() for name in ("config.yaml", "metrics.jsonl")]
-    with pytest.raises(glassloop.UserError, match="Cannot resume"):
+    with pytest.raises(glassloop.UserError, match=r"Cannot resume with another model\.name"):
         train(task, cut, *settings, f"model.name={models('untied')}")
     assert [(cut / name).read_text() for name in ("config.yaml", "metrics.jsonl")] == before
     train(task, cut, *settings)
@@ -294,14 +294,14 @@ def test_resuming_in_place_repeats_only_what_the_checkpoint_lacks(task, models, 
 
 def test_resuming_with_no_checkpoint_starts_afresh_and_keeps_the_old_results(task, tmp_path):
     settings = "rollout.engine=transformers", "data.eval=null", "run.resume=true"
-    old = read_rows(train(task, tmp_path, *settings, "train.steps=3"))
+    old = read_rows(train(task, tmp_path, *settings, "train.steps=3", "run.resume=false"))
     with pytest.raises(glassloop.UserError, match="already holds a run"):  # it finished
         train(task, tmp_path, *settings)
     shutil.rmtree(tmp_path / "model")
     train(task, tmp_path, *settings, "train.steps=1")
     (aside,) = (tmp_path / "replaced").iterdir()
     assert read_rows(aside) == old and len(read_samples(aside, 3)) == 20
-    assert len(read_rows(tmp_path)) == len(list((tmp_path / "trajectories").iterdir())) == 1
+    assert len(read_steps(tmp_path)) == len(list((tmp_path / "trajectories").iterdir())) == 1
 
 
 def test_export_and_eval(run, tmp_path, capfd):

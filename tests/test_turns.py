@@ -14,7 +14,7 @@ def decode(ids):
 def play(text, limit, stop=(), cuts=(), loop_tokens=None):
     """The model writes `text`, and is aborted at each cut. A request sees only its own tokens."""
     turn, cuts, seeds, version = Turn("t", [0], Sampling(limit, stop=stop)), sorted(cuts), [], 0
-    requests, reply = turn.play(0, loop_tokens, lambda: version, decode), None
+    requests, reply = turn.play(0, loop_tokens, decode), None
     while True:
         try:
             request = requests.send(reply)
@@ -32,8 +32,8 @@ def play(text, limit, stop=(), cuts=(), loop_tokens=None):
             elif len(ids) == request.sampling.max_new_tokens:
                 reason = "length"
         seeds += [request.seed] * bool(ids)
-        version += 1
-        reply = Completion(request.id, ids, [float(start + i) for i in range(len(ids))], reason)
+        logprobs = [float(start + i) for i in range(len(ids))]
+        reply, version = Completion(request.id, ids, logprobs, reason, version + 1), version + 1
 
 
 @given(

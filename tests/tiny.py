@@ -50,6 +50,8 @@ KINDS = {
     ),
     "teacher": ("llama", {"hidden_size": 96, "num_hidden_layers": 3, "num_attention_heads": 3}),
     "padded": ("llama", {"vocab_size": VOCAB + 61, "tie_word_embeddings": False}),
+    "wide": ("llama", {"vocab_size": 200_000}),
+    "four_heads": ("llama", {"num_attention_heads": 4, "num_key_value_heads": 2}),
     "foreign": ("llama", {}),  # two of its tokens have changed places
     "roomy": ("llama", {"max_position_embeddings": 2048}),
     "deep": ("llama", {"num_hidden_layers": 24}),

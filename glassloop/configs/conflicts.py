@@ -4,6 +4,8 @@ import re
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
+from glassloop.credentials import secret_settings
+
 if TYPE_CHECKING:
     from glassloop.configs.schema import Config
 
@@ -42,9 +44,16 @@ def conflicts(config: "Config") -> Iterator[str]:
         yield "rollout.sleep and rollout.carry_over need the sync: set rollout.sync_weights=true."
     if config.train.compile and config.train.zero_stage == 3:
         yield "ZeRO 3's hooks cannot be compiled: set train.compile=false or train.zero_stage=2."
+    if rollout.tensor_parallel > 1 and rollout.engine == "transformers":
+        yield "Only vLLM can be spread over ranks: set rollout.engine=vllm or tensor_parallel=1."
     yield from _distillation(config)
     if config.teacher.kind == "served":
         yield from _server(config)
+    for key in secret_settings(config.model_dump(exclude={"reward"})):
+        yield (
+            f"The config is saved and logged, so {key} may hold no key or login. Move it to the "
+            "library's own environment variable, such as HF_TOKEN."
+        )
 
 
 def _distillation(config: "Config") -> Iterator[str]:

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ from glassloop.configs.schema import Config
 from glassloop.errors import UserError, did_you_mean
 
 FORMAT_VERSION = 1
+MAX_DEPTH, MAX_VALUES = 50, 100_000
 RECIPES = {path.stem: path for path in sorted(Path(__file__).with_name("recipes").glob("*.yaml"))}
 
 
@@ -20,6 +22,22 @@ class _Loader(yaml.SafeLoader):
     """YAML 1.2's plain values. In YAML 1.1, 1e-6 is text, `off` is false and 010 is 8."""
 
     yaml_implicit_resolvers = {}  # noqa: RUF012
+
+    def construct_document(self, node: yaml.Node) -> Any:
+        """A few lines of aliases can stand for billions of values, or hold themselves."""
+        level, seen = [node], 0
+        for _ in range(MAX_DEPTH):
+            inner: list[yaml.Node] = []
+            for each in level:
+                if isinstance(each, yaml.CollectionNode):
+                    pairs = isinstance(each, yaml.MappingNode)
+                    inner += chain.from_iterable(each.value) if pairs else each.value
+                if seen + len(inner) > MAX_VALUES:
+                    raise ValueError(f"it holds over {MAX_VALUES:,} values")
+            if not inner:
+                return super().construct_document(node)
+            level, seen = inner, seen + len(inner)
+        raise RecursionError
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         seen = set()
@@ -108,17 +126,21 @@ def _parse(text: str, what: str, fix: str) -> Any:
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         raise UserError(f"{what} is not valid YAML{line}: {error.problem}. {fix}") from None
-    except (yaml.YAMLError, ValueError) as error:
-        raise UserError(f"{what} is not YAML text: {error}") from None
+    except (yaml.YAMLError, ValueError, KeyError, AttributeError) as error:  # the last two: !!tags
+        raise UserError(f"{what} cannot be read as YAML: {error}") from None
+    except RecursionError:
+        raise UserError(f"{what} is over {MAX_DEPTH} levels deep. Flatten it.") from None
 
 
 def _assign(tree: dict[str, Any], path: list[str], value: Any) -> None:
     """Set one key. A mapping given for a whole section is merged into it."""
+    if len(path) > MAX_DEPTH:
+        raise UserError(f"The key {'.'.join(path[:3])}... is over {MAX_DEPTH} levels deep.")
     if len(path) == 1 and isinstance(value, dict) and isinstance(tree.get(path[0]), dict):
         value = tree[path[0]] | value
     for part in path[:-1]:
-        if not isinstance(tree.get(part), dict):
-            tree[part] = {}
+        # A copy: through a YAML alias, two keys can hold the same mapping.
+        tree[part] = dict(tree[part]) if isinstance(tree.get(part), dict) else {}
         tree = tree[part]
     tree[path[-1]] = value
 

@@ -82,6 +82,8 @@ class RewardConfig(Section):
     """A reward for each data source named here. The other sources use `reward.name`."""
     timeout_s: float = Field(10.0, gt=0)
     """Seconds that grading one response may take before it is stopped."""
+    memory_mb: int | None = Field(4096, ge=1)
+    """MiB by which a reward's process may grow after loading, before it is stopped. `null`: any."""
     workers: int | None = Field(None, ge=1)
     """Reward processes per rank. Unset: this rank's share of the cores, at most 8."""
     correct_threshold: float = 0.5
@@ -132,6 +134,8 @@ class RolloutConfig(Section):
     """After each so many tokens, end a response if they repeat one pattern four times or more."""
     sync_weights: bool = True
     """`false` leaves the engine with its first weights, to show what that fault looks like."""
+    tensor_parallel: int = Field(1, ge=1)
+    """Ranks that share one vLLM engine, each with a part of its weights."""
     sleep: bool = False
     """Free vLLM's weights and cache while the trainer works."""
     gpu_memory_utilization: float = Field(0.3, gt=0, le=1)
@@ -302,7 +306,11 @@ class TrainConfig(Section):
     deepspeed: dict[str, Any] = {}
     """Overrides, merged into the DeepSpeed config."""
     save_every: int = Field(0, ge=0)
-    """Steps between checkpoints; the last step gets one too. 0: only the final model is saved."""
+    """Steps between checkpoints; the last step gets one too. 0: none, unless the run is stopped."""
+    keep_checkpoints: int | None = Field(None, ge=1)
+    """Once a checkpoint is safe, remove all but so many of the newest. Unset: keep all."""
+    max_nonfinite_steps: int = Field(3, ge=1)
+    """After so many steps in a row whose gradient is not finite, the run saves and ends."""
     eval_every: int = Field(0, ge=0)
     """Steps between validations. 0: only before the first step and after the last."""
     profile_steps: Annotated[list[Annotated[int, Field(ge=1)]], BeforeValidator(_listed)] = []
@@ -355,7 +363,7 @@ class RunConfig(Section):
     seed: int = Field(0, ge=0, lt=2**32)
     """Decides the order of the data and every sample."""
     resume: bool | Name = False
-    """`true` goes on from the newest checkpoint in `run.dir`; a path, from that checkpoint."""
+    """`true` goes on from the newest whole checkpoint in `run.dir`; a path, from that one."""
     stop_on_critical: bool = False
     """Save a checkpoint and exit with status 2 on a critical [finding](diagnosis.md)."""
     wandb: Annotated[

@@ -1,10 +1,10 @@
 """A run's metrics.jsonl, which may be read while it is written, or after a kill."""
 
+import errno
 import json
 import logging
 import math
 import os
-import threading
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
@@ -17,8 +17,16 @@ FORMAT_VERSION = 1
 
 
 def append_row(path: Path, row: Mapping[str, float]) -> None:
-    with path.open("a", encoding="utf-8") as file:
-        file.write(json.dumps(row, allow_nan=False) + "\n")
+    line = f"{json.dumps(row, allow_nan=False)}\n".encode()
+    with path.open("ab", buffering=0) as file:
+        size = file.tell()
+        try:
+            if file.write(line) != len(line):
+                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), str(path))
+            os.fsync(file.fileno())
+        except OSError:
+            file.truncate(size)  # half a line would spoil the next one too
+            raise
 
 
 def find_log(folder: Path) -> Path:
@@ -53,13 +61,3 @@ def read_rows(path: Path) -> Iterator[dict[str, float]]:
                 )
             newest = step
             yield {key: value for key, value in row.items() if type(value) is float}
-
-
-def replace_file(path: Path, text: str) -> None:
-    """So that a reader, or a second writer, never meets half of it."""
-    partial = path.with_name(f".{path.name}.{os.getpid()}-{threading.get_ident()}.partial")
-    try:
-        partial.write_text(text, encoding="utf-8")
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)

@@ -13,7 +13,10 @@ import numpy as np
 
 from glassloop.configs.schema import Config
 from glassloop.console import Console
+from glassloop.errors import UserError
+from glassloop.files import replace_text
 from glassloop.metrics import display, logbook, sinks, trajectories
+from glassloop.metrics.backlog import Backlog
 from glassloop.metrics.batch import Values, batch_of, column
 from glassloop.metrics.diagnosis.doctor import Doctor
 from glassloop.metrics.families import METRICS
@@ -26,7 +29,7 @@ from glassloop.trajectory import ENV_FAILURES, Group
 
 log = logging.getLogger(__name__)
 
-BACKLOG = 4  # reports that may wait before the loop does, which bounds their memory
+PENDING = 4  # reports that may wait before the loop does, which bounds their memory
 
 
 class Reporter:
@@ -44,6 +47,7 @@ class Reporter:
         self._categories, self._console = categories, console
         self._thread: ThreadPoolExecutor | None = None
         self._pending: list[Future[None]] = []
+        self._backlog = Backlog()
         self._warned: set[str] = set()
         self._wandb: WandbSink | None = None
         self._tensorboard: sinks.TensorBoardSink | None = None
@@ -52,13 +56,13 @@ class Reporter:
         self.critical: list[str] = []  # the rules that have turned critical since this start
 
     @contextmanager
-    def writing(self, first_step: int) -> Iterator[None]:
+    def writing(self, first_step: int, resuming: bool = False) -> Iterator[None]:
         if self._categories.warning:
             log.warning(self._categories.warning)
         mode = wandb_mode(self._config.run)
         if mode != "off":
             with self._guard("wandb"):
-                self._wandb = WandbSink(self._config, self._folder, mode == "online")
+                self._wandb = WandbSink(self._config, self._folder, mode == "online", resuming)
                 mode += f", at {self._wandb.url}" if self._wandb.url else ""
         log.info(f"wandb is {mode}.")
         if self._config.metrics.tensorboard:
@@ -72,6 +76,7 @@ class Reporter:
             with ThreadPoolExecutor(1, "reporter") as self._thread:
                 yield
                 self.flush()
+                self.check_written()
             failed = False
         finally:
             self._thread = None
@@ -100,10 +105,21 @@ class Reporter:
         while len(self._pending) > keep or (self._pending and self._pending[0].done()):
             self._pending.pop(0).result()
 
+    def check_written(self, allowed: int = 0) -> None:
+        """Raise if more than so many results still wait for the disk, after a further try."""
+        if self._backlog.error and len(self._backlog) > allowed:
+            self._submit(self._backlog.write)
+            self.flush()
+            if len(self._backlog) > allowed:
+                raise UserError(
+                    f"Cannot write the results to {self._folder}: {self._backlog.error}\n"
+                    "Make room, and go on from the newest checkpoint with run.resume=true."
+                )
+
     def _submit(self, job: Callable[..., Any], *args: Any) -> None:
         if self._thread:
             self._pending.append(self._thread.submit(job, *args))
-            self.flush(keep=BACKLOG)
+            self.flush(keep=PENDING)
 
     def _step(
         self,
@@ -170,7 +186,7 @@ class Reporter:
                     if self._wandb:
                         self._wandb.alert(finding)
             text = json.dumps(self._doctor.as_json(), indent=1)
-            logbook.replace_file(self._folder / "findings.json", text)
+            replace_text(self._folder / "findings.json", text)
         if self._config.metrics.report:
             self._report.ask()
 
@@ -182,7 +198,7 @@ class Reporter:
     def _log(self, step: int, metrics: Mapping[str, float]) -> dict[str, float]:
         row = {"step": step, "format_version": logbook.FORMAT_VERSION, **metrics}
         with self._guard("metrics.jsonl"):
-            logbook.append_row(self._folder / logbook.NAME, row)
+            self._backlog.write(lambda: logbook.append_row(self._folder / logbook.NAME, row))
         for name, sink in (("wandb", self._wandb), ("TensorBoard", self._tensorboard)):
             with self._guard(name):
                 if sink:
@@ -195,7 +211,7 @@ class Reporter:
         rows = trajectories.trajectory_rows(step, groups, self._decoder)
         path = trajectories.step_path(self._folder, step, validation)
         with self._guard("the trajectory files"):
-            trajectories.write_step(path, rows)
+            self._backlog.write(lambda: trajectories.write_step(path, rows))
         with self._guard("wandb"):
             if self._wandb and tabled:
                 self._wandb.log_table(path.parent.name, list(trajectories.READABLE), rows)

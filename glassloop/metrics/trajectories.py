@@ -11,6 +11,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from glassloop.errors import UserError
+from glassloop.files import replacing
 from glassloop.trajectory import TEACHER_COLUMNS, Group, Trajectory
 
 FORMAT_VERSION = 1
@@ -106,11 +107,9 @@ def write_step(path: Path, rows: list[dict[str, Any]]) -> None:
     present = {name: kind for name, kind in _OPTIONAL.items() if any(name in row for row in rows)}
     schema = pa.schema(READABLE | _DETAIL | present, {"format_version": str(FORMAT_VERSION)})
     path.parent.mkdir(exist_ok=True)
-    partial = path.with_name(f".{path.name}.partial")
-    pq.write_table(
-        pa.Table.from_pylist(rows, schema), partial, compression="zstd", use_dictionary=False
-    )
-    partial.replace(path)
+    table = pa.Table.from_pylist(rows, schema)
+    with replacing(path) as partial:
+        pq.write_table(table, partial, compression="zstd", use_dictionary=False)
 
 
 def saved_steps(folder: Path, validation: bool) -> list[int]:

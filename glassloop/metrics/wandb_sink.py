@@ -13,9 +13,11 @@ from urllib.parse import urlsplit
 
 from glassloop.configs.schema import Config, RunConfig
 from glassloop.errors import UserError
+from glassloop.files import replace_text
 from glassloop.metrics.diagnosis.finding import Finding
 from glassloop.metrics.families import METRICS
 
+FINISH_S = 300  # for the last uploads. `wandb sync` sends what a server that is away did not get.
 # Every other section is drawn against `step`.
 _AXES = {
     "train/step": (
@@ -57,9 +59,11 @@ def _has_key() -> bool:
 
 
 class WandbSink:
-    def __init__(self, config: Config, folder: Path, online: bool) -> None:
+    def __init__(self, config: Config, folder: Path, online: bool, resuming: bool) -> None:
         import wandb
 
+        kept_id = folder / "wandb" / "run_id.txt"
+        earlier = kept_id.read_text().strip() if resuming and kept_id.exists() else None
         self._table = wandb.Table
         self._run = wandb.init(
             project=config.run.project,
@@ -68,8 +72,11 @@ class WandbSink:
             config=config.model_dump(mode="json"),
             mode="online" if online else "offline",
             reinit="create_new",
-            settings=wandb.Settings(console="off", silent=True),
+            id=earlier,
+            resume="allow" if earlier else None,
+            settings=wandb.Settings(console="off", silent=True, finish_timeout=FINISH_S),
         )
+        replace_text(kept_id, self._run.id)
         self.url = self._run.url if online else None
         self._run.define_metric("format_version", hidden=True)
         for axis, sections in _AXES.items():

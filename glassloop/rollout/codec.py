@@ -1,6 +1,5 @@
-"""The model's tokenizer and config: problems to ids, once, and sampled ids to text."""
+"""The model's tokenizer and config: problems to ids, and sampled ids to text."""
 
-import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property
@@ -14,8 +13,6 @@ from glassloop.configs.schema import DataConfig, ModelConfig
 from glassloop.errors import UserError
 from glassloop.rollout.chat import Chat, TemplateFailure
 from glassloop.trajectory import Opening, Problem
-
-log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -38,6 +35,11 @@ def open_tokenizer(name: str, trust: bool, key: str) -> tuple[Any, Any]:
             AutoTokenizer.from_pretrained(name, trust_remote_code=trust),
         )
     except (OSError, ValueError) as error:
+        if "trust_remote_code" in str(error):
+            raise UserError(
+                f"The model '{name}' needs Python code of its own. If you trust it to run on this "
+                "machine, set model.trust_remote_code=true."
+            ) from None
         raise UserError(
             f"Cannot open the model '{name}': {str(error).strip().splitlines()[0]}\n"
             f"Set {key} to a hub id that you can reach, or to a folder that holds "
@@ -64,21 +66,8 @@ class Codec:
     def chat(self) -> Chat:
         return Chat(self.tokenizer, self._data.template_args, self.stop_ids)
 
-    def encode(self, problems: Sequence[Problem], max_new_tokens: int, key: str) -> list[Prompt]:
-        """The prompts of the problems that fit. `key` names the data set in messages."""
-        limit = self.prompt_limit(max_new_tokens)
-        prompts = [Prompt(problem, self.opening(problem).ids) for problem in problems]
-        kept = [prompt for prompt in prompts if limit is None or len(prompt.ids) <= limit]
-        if prompts and not kept:
-            raise UserError(
-                f"Every prompt of {key} is over {limit} tokens; the shortest has "
-                f"{min(len(prompt.ids) for prompt in prompts)}. Raise data.max_prompt_tokens "
-                "if it is set, or lower max_new_tokens."
-            )
-        if len(kept) < len(prompts):
-            dropped = len(prompts) - len(kept)
-            log.warning(f"Dropped {dropped} of {len(prompts)} rows of {key}: over {limit} tokens.")
-        return kept
+    def lengths(self, problems: Sequence[Problem]) -> list[int]:
+        return [len(self.opening(problem).ids) for problem in problems]
 
     def decode(self, ids: Sequence[int]) -> str:
         return str(self.tokenizer.decode(ids, clean_up_tokenization_spaces=False))

@@ -35,6 +35,7 @@ class Completion:
     token_ids: list[int]  # the token that stopped it is included
     logprobs: list[float]  # under the distribution that was sampled, after temperature and cuts
     finish_reason: str  # "stop", "length" or ABORTED
+    version: int = 0  # of the weights, which the sampler fills in
 
 
 class Generator(Protocol):
@@ -59,9 +60,9 @@ class Engine(Generator, Protocol):
 
 def choose_engine(config: RolloutConfig) -> str:
     installed = find_spec("vllm") is not None
-    if config.engine == "vllm" and not installed:
+    if (config.engine == "vllm" or config.tensor_parallel > 1) and not installed:
         raise UserError(
-            "rollout.engine is vllm, but vLLM is not installed. "
+            "rollout.engine=vllm and rollout.tensor_parallel need vLLM, which is not installed. "
             "Run `make install`, or set rollout.engine=transformers."
         )
     if config.engine == "auto":

@@ -126,17 +126,14 @@ class Episode:
                 self._finish_reason = "length"
                 return
             exchange.messages += replies
-            self._extend(ids, [0.0] * len(ids), [rules.policy_version] * len(ids), written=False)
+            self._extend(ids, [0.0] * len(ids), self._versions[-1:] * len(ids), written=False)
 
     def _speak(self, prompt_ids: np.ndarray, limit: int) -> Waits:
         rules = self._rules
         sampling = replace(rules.sampling, max_new_tokens=limit)
         turn = Turn(f"{self.name}/{self._turn_count}", prompt_ids.tolist() + self._ids, sampling)
         yield from turn.play(
-            rules.config.run.seed,
-            rules.config.rollout.loop_tokens,
-            lambda: rules.policy_version,
-            rules.codec.decode,
+            rules.config.run.seed, rules.config.rollout.loop_tokens, rules.codec.decode
         )
         self._turn_count += 1
         self._finish_reason = turn.finish_reason

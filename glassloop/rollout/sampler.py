@@ -4,7 +4,7 @@ import time
 from collections.abc import Mapping
 from concurrent.futures import Future
 from contextlib import closing
-from itertools import count
+from dataclasses import replace
 from typing import Any, cast
 
 from glassloop.rollout.codec import Prompt
@@ -12,6 +12,7 @@ from glassloop.rollout.engine import Completion, Engine, Generator, Request
 from glassloop.rollout.envs.calls import Calls
 from glassloop.rollout.episode import Episode, Rules
 from glassloop.rollout.rewards.grader import Grader
+from glassloop.rollout.transcript import Part, Transcript
 from glassloop.trajectory import Grade, Group, Trajectory
 
 
@@ -25,7 +26,8 @@ class Sampler:
         self._sizes: dict[str, int] = {}  # of the unfinished groups
         self._finished: list[Group] = []
         self._waiting: list[tuple[str, Request]] = []  # each with its episode
-        self._generating: dict[str, tuple[str, float]] = {}  # each request's episode and start
+        self._generating: dict[str, tuple[str, Request, float]] = {}  # with episode and start
+        self.transcripts: dict[str, Transcript] = {}  # of the groups, until they are collected
         self._grading: dict[str, list[tuple[Trajectory, Future[Grade]]]] = {}
 
     def sample(self, prompts: Mapping[str, Prompt], size: int) -> list[Group]:
@@ -38,36 +40,46 @@ class Sampler:
             self.collect_grades(group)
         return groups
 
-    def start(self, group_id: str, prompt: Prompt, size: int) -> Group:
+    @property
+    def busy(self) -> bool:
+        return bool(self._playing)
+
+    def start(
+        self, group_id: str, prompt: Prompt, size: int, so_far: Transcript | None = None
+    ) -> Group:
         group = Group(group_id, prompt.problem, prompt.ids, [])
+        self.transcripts[group_id] = so_far or Transcript()
         self._sizes[group_id], self._grading[group_id] = size, []
         for episode in (Episode(self._rules, group, repetition) for repetition in range(size)):
             self._playing[episode.name] = episode, episode.play()
             self._advance(episode.name, None)
         return group
 
-    def work(self, rounds: int | None = None) -> list[Group]:
-        """Go on for so many of the engine's rounds, or until a group ends. Returns those ended."""
-        for _ in range(rounds) if rounds else count():
-            if not self._playing or (self._finished and not rounds):
-                break
-            idle = not (self._generating or self._waiting)
-            for name, outcome in self._calls.poll(wait_s=0.02 if idle else 0):
-                self._advance(name, outcome)
-            for name, request in self._waiting:
-                self._generating[request.id] = name, time.perf_counter()
-                self._engine.submit(request)
-            self._waiting.clear()
-            self._deliver(self._engine.poll() if self._generating else [])
+    def work(self) -> list[Group]:
+        """One round of the engine. Returns the groups that have ended."""
+        idle = not (self._generating or self._waiting)
+        for name, outcome in self._calls.poll(wait_s=0.02 if idle else 0):
+            self._advance(name, outcome)
+        for name, request in self._waiting:
+            self._generating[request.id] = name, request, time.perf_counter()
+            self._engine.submit(request)
+        self._waiting.clear()
+        self._deliver(self._engine.poll() if self._generating else [])
         finished, self._finished = self._finished, []
         return finished
 
-    def pause(self) -> None:
+    def pause(self) -> list[Group]:
         """Leave the engine idle. Episodes keep their tokens, and the next `work` goes on."""
         if self._generating:
             self._deliver(cast(Engine, self._engine).abort(list(self._generating)))
+        # In the order of their starts, as after a resume: a batch's order decides its rounding.
+        places = {name: place for place, name in enumerate(self._playing)}
+        self._waiting.sort(key=lambda waiting: places[waiting[0]])
+        finished, self._finished = self._finished, []
+        return finished
 
     def collect_grades(self, group: Group) -> None:
+        del self.transcripts[group.group_id]
         for trajectory, grade in self._grading.pop(group.group_id):
             trajectory.grade = grade.result()
 
@@ -77,21 +89,26 @@ class Sampler:
 
     def _deliver(self, completions: list[Completion]) -> None:
         for completion in completions:
-            name, started = self._generating.pop(completion.id)
-            self._playing[name][0].seconds += time.perf_counter() - started
-            self._advance(name, completion)
+            name, request, started = self._generating.pop(completion.id)
+            completion = replace(completion, version=self._rules.policy_version)
+            self._advance(name, Part(request, completion, time.perf_counter() - started))
 
     def _advance(self, name: str, result: Any) -> None:
         episode, play = self._playing[name]
-        try:
-            wanted = play.send(result)
-        except StopIteration:
-            self._finish(episode)
-            return
-        if isinstance(wanted, Request):
-            self._waiting.append((name, wanted))
-        else:
-            self._calls.start(name, wanted)
+        transcript = self.transcripts[episode.group.group_id]
+        while True:
+            if isinstance(result, Part):
+                transcript.add(result)
+                episode.seconds += result.seconds
+                result = result.completion
+            try:
+                wanted = play.send(result)
+            except StopIteration:
+                return self._finish(episode)
+            if not isinstance(wanted, Request):
+                return self._calls.start(name, wanted)
+            if (result := transcript.replay(wanted)) is None:
+                return self._waiting.append((name, wanted))
 
     def _finish(self, episode: Episode) -> None:
         del self._playing[episode.name]

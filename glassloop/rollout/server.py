@@ -14,7 +14,7 @@ import httpx
 import numpy as np
 
 from glassloop.configs.schema import TeacherConfig
-from glassloop.errors import UserError
+from glassloop.errors import Halt, UserError
 from glassloop.rollout.engine import Completion, Request
 
 log = logging.getLogger(__name__)
@@ -23,8 +23,8 @@ T = TypeVar("T")
 KEY_VARIABLE = "VLLM_API_KEY"  # the one that the server reads too
 
 
-class ServerError(UserError):
-    """The server refused a request, or stayed away."""
+class ServerError(Halt):
+    """The server refused a request, or stayed away. It is asked before a step's first update."""
 
     def __init__(self, message: str, status: int | None = None) -> None:
         super().__init__(message)

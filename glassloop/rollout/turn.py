@@ -32,11 +32,7 @@ class Turn:
     finish_reason: str = ""
 
     def play(
-        self,
-        run_seed: int,
-        loop_tokens: int | None,
-        version: Callable[[], int],
-        decode: Decode,
+        self, run_seed: int, loop_tokens: int | None, decode: Decode
     ) -> Generator[Request, Completion, None]:
         limit = self.sampling.max_new_tokens
         while not self.finish_reason:
@@ -50,7 +46,7 @@ class Turn:
             )
             self.ids += part.token_ids
             self.logprobs += part.logprobs
-            self.versions += [version()] * len(part.token_ids)
+            self.versions += [part.version] * len(part.token_ids)
 
             reason = part.finish_reason
             if stop := self._stop_across(start, decode):

@@ -16,7 +16,7 @@ from glassloop.rollout.engine import Completion, Request
 # The trainer's log-probs, or the ranks' process group, rest on these.
 _FIXED_ARGS = {
     "model", "dtype", "logprobs_mode", "generation_config", "distributed_executor_backend",
-    "tensor_parallel_size", "pipeline_parallel_size", "data_parallel_size",
+    "pipeline_parallel_size", "data_parallel_size",
 }  # fmt: skip
 # A group shares its prompt in whole blocks. This is the least that the CPU's kernels take well.
 CPU_BLOCK = 32
@@ -31,6 +31,8 @@ def _import_vllm() -> Any:
 
 
 def check_engine_args(args: dict[str, Any]) -> None:
+    if "tensor_parallel_size" in args:
+        raise UserError("Set rollout.tensor_parallel, not engine_args.tensor_parallel_size.")
     if fixed := sorted(_FIXED_ARGS & args.keys()):
         raise UserError(f"glassloop sets rollout.engine_args.{fixed[0]} itself. Remove it.")
     if "max_model_len" in args:  # a shorter one would cut responses behind the trainer's back
@@ -38,8 +40,6 @@ def check_engine_args(args: dict[str, Any]) -> None:
             "vLLM's max_model_len is the longest prompt plus max_new_tokens. Remove "
             "rollout.engine_args.max_model_len, and set data.max_prompt_tokens instead."
         )
-    if "hf_token" in args:
-        raise UserError("The config is saved and logged: move hf_token to the variable HF_TOKEN.")
     vllm = _import_vllm()
     known = {*vllm.EngineArgs.__dataclass_fields__, *vllm.LLM.__init__.__annotations__}
     for name in args.keys() - known:
@@ -60,14 +60,14 @@ class VllmEngine:
             "max_model_len": max_len,
             "seed": config.run.seed,
             "distributed_executor_backend": "external_launcher",
+            "tensor_parallel_size": config.rollout.tensor_parallel,
             "logprobs_mode": "processed_logprobs",  # after temperature, as the trainer's are
             "generation_config": "vllm",  # no sampling defaults from the model's files
             "enable_prefix_caching": None,  # on wherever the architecture allows it
         }
         groups = config.rollout.prompts_per_step + config.rollout.spare_groups
-        samples = (
-            -(-groups // torch.distributed.get_world_size()) * config.rollout.samples_per_prompt
-        )
+        engines = torch.distributed.get_world_size() // config.rollout.tensor_parallel
+        samples = -(-groups // engines) * config.rollout.samples_per_prompt
         if torch.cuda.is_available():
             args["gpu_memory_utilization"] = config.rollout.gpu_memory_utilization
             args["enable_sleep_mode"] = config.rollout.sleep

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from importlib import import_module
 
 from glassloop import __version__
+from glassloop.credentials import redact
 from glassloop.errors import UserError
 from glassloop.terminal import printable
 
@@ -33,6 +34,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     parser.add_argument("--version", action="version", version=f"glassloop {__version__}")
+    parser.add_argument("--local_rank", help=argparse.SUPPRESS)  # the deepspeed launcher adds it
     parser.add_argument("command", choices=COMMANDS)
     parser.add_argument("arguments", nargs=argparse.REMAINDER, help="see glassloop COMMAND --help")
     chosen = parser.parse_args(argv)
@@ -45,7 +47,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         command.run(parser.parse_intermixed_args(chosen.arguments))
     except UserError as error:
-        print(f"glassloop: error: {printable(str(error))}", file=sys.stderr)
+        print(f"glassloop: error: {printable(redact(str(error)))}", file=sys.stderr)
         return 2
     except BrokenPipeError:  # as in `glassloop show RUN | head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), 1)

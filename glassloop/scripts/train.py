@@ -35,8 +35,8 @@ def run(args: Namespace) -> None:
 def _dry_run(config: Config) -> None:
     with open_inputs(config, training=True) as inputs:
         lines = []
-        for key, prompts in (("data.train", inputs.train), ("data.eval", inputs.eval)):
-            sources = Counter(prompt.problem.source for prompt in prompts)
+        held_out = Counter(prompt.problem.source for prompt in inputs.eval)
+        for key, sources in (("data.train", inputs.train.count("source")), ("data.eval", held_out)):
             lines.append(
                 f"{key}: {', '.join(f'{n} rows of {s}' for s, n in sources.items()) or None}"
             )
@@ -51,7 +51,7 @@ def _dry_run(config: Config) -> None:
         print(printable("\n".join(lines)), flush=True)
         if inputs.grader is None:
             return
-        for problem in {p.problem.source: p.problem for p in reversed(inputs.train)}.values():
+        for problem in inputs.train.first_of_each_source():
             grade = inputs.grader.submit(problem, str(problem.answer)).result()
             if grade.error:
                 raise UserError(

@@ -3,6 +3,7 @@
 import atexit
 import os
 from collections.abc import Callable
+from datetime import timedelta
 from functools import cache
 from typing import Any, TypeVar
 
@@ -34,6 +35,8 @@ class Cluster:
             atexit.register(dist.destroy_process_group)
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
         self._host_group = dist.new_group(backend="gloo")  # Python objects stay off the GPU
+        # The watchdog's. A dead process's connections close at once; a silent machine's do not.
+        self.pulse_group = dist.new_group(backend="gloo", timeout=timedelta(minutes=10))
 
     def gather(self, value: T) -> list[T]:
         """Every rank's value, on every rank. It also serves as a barrier."""

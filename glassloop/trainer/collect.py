@@ -3,13 +3,17 @@
 from contextlib import closing
 from itertools import count
 from math import ceil
+from typing import Any
 
 from glassloop.advantages import has_signal
 from glassloop.rollout.engine import Sampling
 from glassloop.rollout.envs.loading import is_users_own
 from glassloop.rollout.off_policy import as_off_policy, from_data, is_on_policy
+from glassloop.rollout.transcript import Transcript
+from glassloop.trainer.checkpoints import read_rollouts
 from glassloop.trainer.clock import Clock
-from glassloop.trainer.pool import Pool
+from glassloop.trainer.cluster import Cluster
+from glassloop.trainer.pool import Paused, Pool
 from glassloop.trainer.run import Run
 from glassloop.trainer.teachers.base import Teacher
 from glassloop.trajectory import Grade, Group
@@ -30,11 +34,16 @@ class Collector:
         )
         self._pool = Pool(run, self._sampling, rollout.samples_per_prompt, teacher)
         self._rows: dict[str, int] = {}  # of the open groups
+        if run.inputs.checkpoint:
+            self._restore(read_rollouts(run.inputs.checkpoint))
 
     @property
     def carried(self) -> list[int]:
         """The rows that have been taken from the data's order, but not trained on."""
         return [*self._rows.values(), *self._run.order.returned]
+
+    def unfinished(self) -> dict[str, Paused]:
+        return self._pool.paused()
 
     def groups(self, step: int, clock: Clock) -> list[Group]:
         """`prompts_per_step` groups to train on, and any others that refills left `discarded`."""
@@ -65,6 +74,16 @@ class Collector:
     def close(self) -> None:
         self._pool.close()
 
+    def _restore(self, stored: list[dict[str, Any]]) -> None:
+        """Where the settings leave no room for these groups, their rows just start afresh."""
+        run, groups = self._run, {}
+        if len(stored) > run.config.rollout.spare_groups:
+            return
+        for group, row in zip(stored, run.order.take(len(stored)), strict=True):
+            paused = Paused(group["rank"], group["version"], Transcript.from_json(group["parts"]))
+            self._rows[group["id"]], groups[group["id"]] = row, (run.inputs.train[row], paused)
+        self._pool.restore(groups)
+
     def _off_policy(self, teacher: Teacher, step: int, clock: Clock) -> list[Group]:
         run = self._run
         rollout, codec = run.config.rollout, run.inputs.codec
@@ -81,6 +100,16 @@ class Collector:
         ):
             groups = pool.take(prompts, len(prompts), -1, clock)
         return [as_off_policy(group, codec) for group in groups]
+
+
+def stored_rollouts(cluster: Cluster, unfinished: dict[str, Paused]) -> list[dict[str, Any]]:
+    """Every rank's unfinished groups as JSON, in the order of `Collector.carried`."""
+    own = {name: g.transcript.as_json() for name, g in unfinished.items() if g.transcript}
+    parts = {name: found for share in cluster.gather(own) for name, found in share.items()}
+    return [
+        {"id": name, "rank": group.rank, "version": group.first_version, "parts": parts[name]}
+        for name, group in unfinished.items()
+    ]
 
 
 def validation_groups(run: Run, teacher: Teacher | None, step: int) -> list[Group]:

@@ -7,13 +7,16 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
 
 from glassloop.configs.schema import Config, RewardConfig
 from glassloop.console import Console, library_output_to
 from glassloop.errors import UserError
 from glassloop.metrics.sinks import check_sinks
 from glassloop.rollout.data.problems import load_problems
+from glassloop.rollout.data.survey import Problems
 from glassloop.rollout.engine import choose_engine
 from glassloop.rollout.envs.loading import (
     Environments,
@@ -22,17 +25,19 @@ from glassloop.rollout.envs.loading import (
     may_change_prompt,
 )
 from glassloop.rollout.rewards.grader import Grader
-from glassloop.trainer.checkpoints import State, read_state
-from glassloop.trainer.folder import find_checkpoint
+from glassloop.trainer.folder import find_checkpoint, refuse_if_in_use
+from glassloop.trainer.state import FROM_WEIGHTS, State, read_whole
 from glassloop.trajectory import Problem
 
 if TYPE_CHECKING:
     from glassloop.rollout.codec import Codec, Prompt
+    from glassloop.rollout.prompts import Prompts
     from glassloop.trainer.teachers.checks import Served
 
 log = logging.getLogger(__name__)
 
 OPENING_ROOM = 1024  # the tokens by which an environment may lengthen a row's prompt
+CHECKED_ANSWERS = 20_000  # of a larger set, others that the reward cannot read count as its errors
 
 
 @dataclass(frozen=True)
@@ -44,11 +49,13 @@ class Inputs:
     envs: Environments | None
     served: "Served | None"
     completions: str | None  # who writes those of off-policy steps: "data" or "teacher"
-    train: list["Prompt"]
+    train: "Prompts"
     eval: list["Prompt"]
     max_len: int  # of a prompt and its response
     checkpoint: Path | None
     start: State
+    resuming: bool  # also where there is no checkpoint yet
+    fixed: dict[str, Any]  # what a resume of this run cannot change
 
 
 @contextmanager
@@ -63,10 +70,11 @@ def open_inputs(config: Config, training: bool) -> Iterator[Inputs]:
         if config.has_reward or _needs_reward(config, training):
             reward = config.reward if training else _for_sources(config, held_out)
             grader = stack.enter_context(Grader(reward, config.sandbox))
-            grader.check(train + held_out)
+            grader.check([*train.examples(CHECKED_ANSWERS), *held_out])
         envs = load_environments(config, grader)
         with library_output_to(None):
             from glassloop.rollout.codec import Codec
+            from glassloop.rollout.prompts import Prompts
             from glassloop.trainer.teachers import checks
 
             if config.teacher.self_distill and training:
@@ -76,8 +84,10 @@ def open_inputs(config: Config, training: bool) -> Iterator[Inputs]:
             codec = Codec(config.model, config.data)
             limit = config.rollout.max_new_tokens
             eval_limit = config.eval.max_new_tokens or limit
-            prompts = codec.encode(train, limit, "data.train") if train else []
-            unseen = codec.encode(held_out, eval_limit, "data.eval") if held_out else []
+            prompts = Prompts(codec, train, limit, "data.train")
+            unseen = Prompts(codec, held_out, eval_limit, "data.eval")
+            fixed = _fixed(config) | {"data.train": prompts.identity}
+            start.refuse_changes(fixed, checkpoint)
             lengths = [_lengths(config, codec, prompts, limit)]
             lengths += [_lengths(config, codec, unseen, eval_limit)]
             needed, wanted = map(max, *lengths)
@@ -91,10 +101,12 @@ def open_inputs(config: Config, training: bool) -> Iterator[Inputs]:
             served=served,
             completions=completions,
             train=prompts,
-            eval=unseen,
+            eval=list(unseen),
             max_len=min(wanted, context or wanted),
             checkpoint=checkpoint,
             start=start,
+            resuming=bool(config.run.resume),
+            fixed=fixed,
         )
 
 
@@ -104,13 +116,11 @@ def _needs_reward(config: Config, training: bool) -> bool:
     return not (is_users_own(config.rollout.env) or (config.teacher.kind and distils))
 
 
-def _lengths(
-    config: Config, codec: "Codec", prompts: list["Prompt"], per_turn: int
-) -> tuple[int, int]:
+def _lengths(config: Config, codec: "Codec", prompts: "Prompts", per_turn: int) -> tuple[int, int]:
     """The longest sample that the settings promise, and the longest that an episode may want."""
     if not prompts:
         return 0, 0
-    rollout, longest = config.rollout, max(len(prompt.ids) for prompt in prompts)
+    rollout, longest = config.rollout, prompts.longest
     needed = longest + ((rollout.env and rollout.max_episode_tokens) or per_turn)
     if may_change_prompt(rollout.env):  # its tools and its opening are not yet known
         longest = max(longest + OPENING_ROOM, config.data.max_prompt_tokens or 0)
@@ -122,34 +132,45 @@ def _starting_point(config: Config, training: bool) -> tuple[Path | None, State]
     if config.run.resume and not training:
         raise UserError("Validation alone has nothing to resume: remove run.resume.")
     fresh = State(0, 0, int(os.environ.get("WORLD_SIZE", 1)), config.train.zero_stage, False)
+    if fresh.ranks % (size := config.rollout.tensor_parallel):
+        raise UserError(
+            f"rollout.tensor_parallel={size} needs a multiple of {size} ranks, not {fresh.ranks}. "
+            f"Start it with `torchrun --nproc-per-node {size} -m glassloop train ...`."
+        )
+    refuse_if_in_use(config.run)
     checkpoint = find_checkpoint(config.run)
-    state = read_state(checkpoint) if checkpoint else fresh
+    state = read_whole(checkpoint) if checkpoint else fresh
+    state.refuse_changes(_fixed(config), checkpoint)
     if (state.ranks, state.zero_stage) != (fresh.ranks, fresh.zero_stage):
         raise UserError(
             f"The checkpoint was written by {state.ranks} rank(s) at train.zero_stage="
-            f"{state.zero_stage}. Resume with the same, or start a new run from its weights: "
-            "`glassloop export` it and set model.name to the result."
+            f"{state.zero_stage}. Resume with the same, or {FROM_WEIGHTS.format(checkpoint)}."
         )
     if state.step > config.train.steps:
         raise UserError(f"The checkpoint is already at step {state.step}: raise train.steps.")
     return checkpoint, state
 
 
-def _problems(config: Config, training: bool) -> tuple[list[Problem], list[Problem]]:
+def _fixed(config: Config) -> dict[str, Any]:
+    """With others, the position in the data would mean other rows."""
+    return {"run.seed": config.run.seed, "data.shuffle": config.data.shuffle}
+
+
+def _problems(config: Config, training: bool) -> tuple[Problems, Problems]:
     data = config.data
     if not (data.train if training else data.eval):
         key = "data.train" if training else "data.eval"
         raise UserError(f"{key} is not set. Add {key}=FILE, a hub id or the built-in task basics.")
     need_prompt = not is_users_own(config.rollout.env)
-    train = load_problems(data.train, data, False, need_prompt) if training else []
-    held_out = load_problems(data.eval, data, True, need_prompt) if data.eval else []
-    held_out = _first_of_each_source(held_out, config.eval.max_prompts)
+    train = load_problems(data.train, data, False, need_prompt) if training else Problems()
+    held_out = load_problems(data.eval, data, True, need_prompt) if data.eval else Problems()
+    held_out = Problems(_first_of_each_source(held_out, config.eval.max_prompts))
     if training:
         _warn_of_likely_mistakes(config, train, held_out)
     return train, held_out
 
 
-def _for_sources(config: Config, held_out: list[Problem]) -> RewardConfig:
+def _for_sources(config: Config, held_out: Problems) -> RewardConfig:
     """A training config may name rewards for sources that its validation data lacks."""
     sources = {problem.source for problem in held_out}
     absent = sorted(config.reward.by_source.keys() - sources) if config.data.train else []
@@ -170,7 +191,7 @@ def _check_library_settings(config: Config, engine: str) -> None:
         check_overrides(config.train)
 
 
-def _first_of_each_source(problems: list[Problem], limit: int | None) -> list[Problem]:
+def _first_of_each_source(problems: Problems, limit: int | None) -> list[Problem]:
     seen: Counter[str] = Counter()
     kept = []
     for problem in problems:
@@ -180,7 +201,7 @@ def _first_of_each_source(problems: list[Problem], limit: int | None) -> list[Pr
     return kept
 
 
-def _warn_of_likely_mistakes(config: Config, train: list[Problem], held_out: list[Problem]) -> None:
+def _warn_of_likely_mistakes(config: Config, train: Problems, held_out: Problems) -> None:
     rollout = config.rollout
     if rollout.top_p < 1 or (rollout.top_k or 0) > 0:
         log.warning(
@@ -195,6 +216,6 @@ def _warn_of_likely_mistakes(config: Config, train: list[Problem], held_out: lis
         )
     if rollout.samples_per_prompt == 1 and not config.objective.distill_weight:
         log.warning("A group of one has no advantage: raise rollout.samples_per_prompt to learn.")
-    unseen = Counter(repr(problem.messages) for problem in held_out if problem.prompt)
-    if unseen and (seen := sum(unseen.pop(repr(problem.messages), 0) for problem in train)):
+    prompted = np.array([bool(problem.prompt) for problem in held_out], bool)
+    if seen := np.isin(held_out.hashes[prompted], train.hashes).sum():
         log.warning(f"{seen} of the {len(held_out)} validation prompts also occur in data.train.")

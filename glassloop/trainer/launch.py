@@ -1,10 +1,12 @@
 """The Python entry points. The inputs are checked first, so that a mistake costs no start-up."""
 
+from contextlib import nullcontext
 from pathlib import Path
 
 from glassloop.configs.schema import Config
 from glassloop.console import library_output_to
 from glassloop.trainer.inputs import open_inputs
+from glassloop.trainer.shortage import explaining_shortages
 
 
 def train(config: Config) -> Path:
@@ -18,15 +20,18 @@ def evaluate(config: Config) -> Path:
 
 
 def _launch(config: Config, training: bool) -> Path:
-    with open_inputs(config, training) as inputs:
+    with explaining_shortages(config), open_inputs(config, training) as inputs:
         with library_output_to(None):
             from glassloop.trainer import loop
             from glassloop.trainer.run import open_run, recording, start_policy
+            from glassloop.trainer.watchdog import watching_peers
 
         with open_run(config, inputs) as run:
             compares = config.teacher.kind in ("local", "served")
-            policy = start_policy(run) if training or compares else None
-            with recording(run):
+            with watching_peers(run.cluster):
+                policy = start_policy(run) if training or compares else None
+            signals = run.signals.deferred() if training else nullcontext()
+            with signals, recording(run), watching_peers(run.cluster):
                 if training and policy:
                     loop.train(run, policy)
                 else:

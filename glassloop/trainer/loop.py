@@ -2,18 +2,17 @@
 
 import logging
 from contextlib import closing, nullcontext
-from dataclasses import replace
 from typing import Any
 
 from glassloop.advantages import assign_advantages
-from glassloop.errors import UserError
+from glassloop.errors import Halt
 from glassloop.rollout.hints import add_hints
-from glassloop.rollout.server import ServerError
-from glassloop.trainer.checkpoints import State, save_checkpoint, save_model
+from glassloop.trainer.checkpoints import save_model
 from glassloop.trainer.clock import Clock
 from glassloop.trainer.collect import Collector, validation_groups
 from glassloop.trainer.hardware import memory_use, peak_flops, profiled
 from glassloop.trainer.policy import Policy
+from glassloop.trainer.progress import Progress
 from glassloop.trainer.run import Run
 from glassloop.trainer.update import compare_with_teacher, update
 from glassloop.trajectory import Group
@@ -23,48 +22,40 @@ log = logging.getLogger(__name__)
 
 def train(run: Run, policy: Policy) -> None:
     with closing(Collector(run, policy.teacher)) as collector:
-        _train(run, policy, collector)
+        progress = Progress(run, policy, collector)
+        try:
+            _train(run, policy, collector, progress)
+        except Halt as halt:
+            progress.end(halt)
     save_model(policy, run.inputs.codec.tokenizer, run.folder / "model")
     run.reporter.flush()
     log.info(f"The trained model is in {run.folder / 'model'}.")
 
 
-def _train(run: Run, policy: Policy, collector: Collector) -> None:
-    settings, machine, done = run.config.train, _describe(run, policy), run.inputs.start
-    try:
-        if not done.validated:
-            validate(run, policy, done.step)
-            done = replace(done, validated=True)
+def _train(run: Run, policy: Policy, collector: Collector, progress: Progress) -> None:
+    settings, machine, start = run.config.train, _describe(run, policy), progress.state
+    if not start.validated:
+        validate(run, policy, start.step)
+        progress.validated()
 
-        for step in range(done.step + 1, settings.steps + 1):
-            clock = Clock(run.cluster)
-            trace = run.folder / "profiles" / f"step_{step:06d}_rank{run.cluster.rank}.json.gz"
-            with profiled(trace, clock) if step in settings.profile_steps else nullcontext():
-                groups, facts = _step(run, policy, collector, step, clock)
-            facts |= machine | memory_use(run.cluster) | {"epoch": run.order.epoch}
-            run.reporter.step(step, groups, facts, clock.seconds)
+    for step in range(start.step + 1, settings.steps + 1):
+        clock, last = Clock(run.cluster), step == settings.steps
+        trace = run.folder / "profiles" / f"step_{step:06d}_rank{run.cluster.rank}.json.gz"
+        with profiled(trace, clock) if step in settings.profile_steps else nullcontext():
+            groups, facts = _step(run, policy, collector, step, clock)
+        facts |= machine | memory_use(run.cluster) | {"epoch": run.order.epoch}
+        run.reporter.step(step, groups, facts, clock.seconds)
+        progress.stepped(step, facts)
 
-            done = replace(
-                done,
-                step=step,
-                data_position=run.order.position,
-                carried=collector.carried,
-                validated=False,
-            )
-            last = step == settings.steps
-            if last or (settings.eval_every and step % settings.eval_every == 0):
-                validate(run, policy, step)
-            done = replace(done, validated=True)
-            if run.config.run.stop_on_critical and not last:
-                _stop_if_critical(run, policy, done)
-            if settings.save_every and (last or step % settings.save_every == 0):
-                _save(run, policy, done)
-    except ServerError as error:  # it is asked before a step's first update, so `done` still holds
-        _save(run, policy, done)
-        raise UserError(
-            f"{error}\nStep {done.step} is saved. When the server is back, go on with the same "
-            f"command and run.dir={run.folder} run.resume=true. teacher.retry_for_s sets the wait."
-        ) from None
+        if last or _is_due(step, settings.eval_every):
+            validate(run, policy, step)
+        progress.validated()
+        if not last:
+            progress.halt_if_needed()
+        if _is_due(step, settings.save_every):
+            progress.save()
+    if settings.save_every or run.inputs.resuming:
+        progress.save()
 
 
 def _step(
@@ -102,23 +93,8 @@ def validate(run: Run, policy: Policy | None, step: int) -> None:
     run.reporter.validation(step, groups, clock.seconds)
 
 
-def _stop_if_critical(run: Run, policy: Policy, state: State) -> None:
-    run.reporter.flush()
-    if rules := run.cluster.gather(run.reporter.critical)[0]:
-        _save(run, policy, state)
-        raise UserError(
-            f"run.stop_on_critical stopped the run, for {' and '.join(rules)}. Step {state.step} "
-            f"is saved. `glassloop diagnose {run.folder}` says what to change, and "
-            f"run.dir={run.folder} run.resume=true goes on."
-        )
-
-
-def _save(run: Run, policy: Policy, state: State) -> None:
-    run.reporter.flush()  # a checkpoint never runs ahead of the metrics
-    clock = Clock(run.cluster)
-    with clock("save_checkpoint"):
-        save_checkpoint(policy, run.inputs.codec.tokenizer, state, run.folder)
-    run.reporter.timing(state.step, clock.seconds)
+def _is_due(step: int, every: int) -> bool:
+    return every > 0 and step % every == 0
 
 
 def _describe(run: Run, policy: Policy) -> dict[str, Any]:

@@ -1,10 +1,12 @@
 """The model being trained, on the fastest route that it allows, with its reference and teacher."""
 
+import hashlib
 import logging
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from glassloop.configs.schema import Config
@@ -12,7 +14,7 @@ from glassloop.trainer.cluster import Cluster
 from glassloop.trainer.hardware import forward_flops
 from glassloop.trainer.passes import Passes
 from glassloop.trainer.probe import take_best_route
-from glassloop.trainer.scorer import Scorer, load_model
+from glassloop.trainer.scorer import Scorer, load_model, loading_device
 from glassloop.trainer.teachers.average import AverageTeacher
 from glassloop.trainer.teachers.base import Teacher
 from glassloop.trainer.teachers.checks import Served
@@ -33,6 +35,8 @@ class Policy:
         self.config, self.cluster = config, cluster
         scorer = self._load()
         self.model = scorer.model
+        # A checkpoint holds neither the reference nor the tokenizer that the run goes on with.
+        self.fixed = {"model.dtype": config.model.dtype, "model.name": _identity(self.model)}
         route = take_best_route(scorer, tokenizer, cluster, config.train)
         log.info(f"Training on the {route}.")
         self.route = scorer.route
@@ -73,5 +77,12 @@ class Policy:
             self.teacher.load(folder)
 
     def _load(self) -> Scorer:
-        model = load_model(self.config.model, self.cluster.device)
+        model = load_model(self.config.model, loading_device(self.config, self.cluster.device))
         return Scorer(model, self.config.rollout.temperature, self.config.train.head_chunk_tokens)
+
+
+def _identity(model: Any) -> str:
+    """From a little of each weight, so that the model may move or be renamed."""
+    starts = [weight.detach().flatten()[:64].bfloat16().cpu() for weight in model.parameters()]
+    digest = hashlib.blake2b(torch.cat(starts).float().numpy().tobytes(), digest_size=6)
+    return f"weights with hash {digest.hexdigest()}"

@@ -1,6 +1,8 @@
 """Setting a run up, in the order that the libraries need, and taking it down."""
 
 import logging
+import socket
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
@@ -9,20 +11,24 @@ from pathlib import Path
 import numpy as np
 
 from glassloop.configs.loader import dump_config
-from glassloop.configs.schema import Config
+from glassloop.configs.schema import Config, RunConfig
 from glassloop.console import library_output_to
 from glassloop.errors import UserError
+from glassloop.files import replace_text
 from glassloop.metrics.reporter import Reporter
 from glassloop.metrics.splits import Categories
 from glassloop.rollout.engine import Engine, Request, Sampling
+from glassloop.rollout.lockstep import LockstepEngine
 from glassloop.rollout.order import DataOrder
 from glassloop.rollout.transformers_engine import TransformersEngine
 from glassloop.rollout.vllm_engine import VllmEngine
 from glassloop.trainer.cluster import Cluster, join_cluster
-from glassloop.trainer.folder import make_folder, set_aside
+from glassloop.trainer.folder import LOCK, find_checkpoint, locked, make_folder, set_aside
 from glassloop.trainer.inputs import Inputs
 from glassloop.trainer.policy import Policy
 from glassloop.trainer.scorer import compute_dtype, load_model
+from glassloop.trainer.signals import Signals
+from glassloop.trainer.watchdog import watching_peers
 
 log = logging.getLogger(__name__)
 
@@ -38,35 +44,34 @@ class Run:
     engine: Engine
     order: DataOrder
     reporter: Reporter
+    signals: Signals
 
     def engine_version(self, done: int) -> int:
         """The steps behind the engine's weights, once so many are done."""
-        return done if self.config.rollout.sync_weights else self.inputs.start.step
+        return done if self.config.rollout.sync_weights else 0
 
 
 @contextmanager
 def open_run(config: Config, inputs: Inputs) -> Iterator[Run]:
     cluster = join_cluster()
-    cluster.gather(None)  # every rank has checked the folder before any writes to it
-    folder = cluster.gather(make_folder(config.run) if cluster.rank == 0 else Path())[0]
-    (folder / "logs").mkdir(parents=True, exist_ok=True)
-    config = _resolved(config, inputs.engine, cluster)
-    log.info(f"Writing to {folder}. The libraries' own output is in its logs/.")
-    log.info(
-        f"Loading {config.model.name} in {config.model.dtype} on {cluster.size} x "
-        f"{cluster.device.type}, sampling with {inputs.engine}."
-    )
-    order = DataOrder(len(inputs.train), config.data.shuffle, config.run.seed)
-    order.position, order.returned = inputs.start.data_position, list(inputs.start.carried)
-    prompts = inputs.train + inputs.eval
-    categories = Categories([p.problem.category for p in prompts], config.metrics.max_categories)
-    reporter = Reporter(config, folder, inputs.codec, categories, inputs.console)
+    with ExitStack() as stack:
+        folder = _claim_folder(config.run, inputs, cluster, stack)
+        config = _resolved(config, inputs.engine, cluster)
+        log.info(f"Writing to {folder}. The libraries' own output is in its logs/.")
+        log.info(
+            f"Loading {config.model.name} in {config.model.dtype} on {cluster.size} x "
+            f"{cluster.device.type}, sampling with {inputs.engine}."
+        )
+        order = DataOrder(len(inputs.train), config.data.shuffle, config.run.seed)
+        order.position, order.returned = inputs.start.data_position, list(inputs.start.carried)
+        counts = inputs.train.count("category") + Counter(p.problem.category for p in inputs.eval)
+        categories = Categories(counts.elements(), config.metrics.max_categories)
+        reporter = Reporter(config, folder, inputs.codec, categories, inputs.console)
 
-    with (
-        library_output_to(folder / "logs" / f"rank{cluster.rank}.log"),
-        closing(_start_engine(config, inputs, cluster)) as engine,
-    ):
-        yield Run(config, folder, cluster, inputs, engine, order, reporter)
+        stack.enter_context(library_output_to(folder / "logs" / f"rank{cluster.rank}.log"))
+        with watching_peers(cluster):
+            engine = stack.enter_context(closing(_start_engine(config, inputs, cluster)))
+        yield Run(config, folder, cluster, inputs, engine, order, reporter, Signals())
 
 
 @contextmanager
@@ -75,10 +80,32 @@ def recording(run: Run) -> Iterator[None]:
     with ExitStack() as stack:
         if run.cluster.rank == 0:
             first_step = run.inputs.start.step + 1 if run.inputs.checkpoint else 0
-            set_aside(run.folder, first_step)
-            (run.folder / "config.yaml").write_text(dump_config(run.config))
-            stack.enter_context(run.reporter.writing(first_step))
+            set_aside(run.folder, run.inputs.start)
+            replace_text(run.folder / "config.yaml", dump_config(run.config))
+            stack.enter_context(run.reporter.writing(first_step, run.inputs.resuming))
         yield
+
+
+def _claim_folder(config: RunConfig, inputs: Inputs, cluster: Cluster, stack: ExitStack) -> Path:
+    def claim() -> Path:
+        folder = make_folder(config)
+        stack.enter_context(locked(folder))
+        if find_checkpoint(config, warn=False) != inputs.checkpoint:
+            raise UserError(f"Another run wrote to {folder} while this one started. Try again.")
+        return folder
+
+    def join() -> None:
+        if not (folder / LOCK).exists():
+            raise UserError(
+                f"Rank {cluster.rank} on {socket.gethostname()} does not see {folder.absolute()}. "
+                "Set run.dir to a path on a disk that all nodes share."
+            )
+        (folder / "logs").mkdir(exist_ok=True)
+
+    cluster.gather(None)  # every rank has looked at the folder before any writes to it
+    folder = cluster.gather_or_raise(claim if cluster.rank == 0 else Path)[0]
+    cluster.gather_or_raise(join)
+    return folder
 
 
 def start_policy(run: Run) -> Policy:
@@ -96,8 +123,10 @@ def start_policy(run: Run) -> Policy:
             "with experts on a CPU. Remove any quantisation, or set rollout.engine=transformers."
         )
     if checkpoint := run.inputs.checkpoint:
+        run.inputs.start.refuse_changes(policy.fixed, checkpoint)
         policy.restore(checkpoint)
-        run.engine.sync(policy.model, policy.weights())
+        if run.config.rollout.sync_weights:
+            run.engine.sync(policy.model, policy.weights())
         log.info(f"Going on after step {run.inputs.start.step}, from {checkpoint}.")
     return policy
 
@@ -116,7 +145,9 @@ def _fingerprint(run: Run) -> np.ndarray:
 def _start_engine(config: Config, inputs: Inputs, cluster: Cluster) -> Engine:
     if inputs.engine == "vllm":
         dtype = compute_dtype(config.model, cluster.device)
-        return VllmEngine(config, inputs.codec.model_config, dtype, inputs.max_len)
+        engine = VllmEngine(config, inputs.codec.model_config, dtype, inputs.max_len)
+        size = config.rollout.tensor_parallel
+        return LockstepEngine(engine, size) if size > 1 else engine
     model = load_model(config.model, cluster.device)
     return TransformersEngine(
         model, inputs.codec.tokenizer, cluster.device, config.rollout.carry_over

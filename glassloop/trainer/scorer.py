@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 from transformers import AutoModelForCausalLM
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from glassloop.configs.schema import ModelConfig
+from glassloop.configs.schema import Config, ModelConfig
 from glassloop.errors import UserError
 from glassloop.trainer import attention
 from glassloop.trainer.divergence import Comparison
@@ -37,6 +37,12 @@ def compute_dtype(config: ModelConfig, device: torch.device) -> torch.dtype:
     if config.dtype == "auto":
         return torch.bfloat16 if device.type == "cuda" else torch.float32
     return getattr(torch, config.dtype)
+
+
+def loading_device(config: Config, device: torch.device) -> torch.device:
+    """A model too large for one engine's device waits in host memory until ZeRO 3 shards it."""
+    large = config.rollout.tensor_parallel > 1 and config.train.zero_stage == 3
+    return torch.device("cpu") if large else device
 
 
 def load_model(config: ModelConfig, device: torch.device, key: str = "model.name") -> Any:

@@ -76,9 +76,10 @@ class ZeroModel:
             {"params": [p for p in parameters if p.ndim <= 1], "weight_decay": 0.0},
         ]
         optimizer = torch.optim.AdamW(groups, config.lr, config.betas, config.eps, fused=True)
-        self.engine, *_ = deepspeed.initialize(
-            model=module, optimizer=optimizer, config=deepspeed_config(config, dtype)
-        )
+        settings = deepspeed_config(config, dtype)
+        if config.zero_stage == 3:
+            _shard(module, settings)
+        self.engine, *_ = deepspeed.initialize(model=module, optimizer=optimizer, config=settings)
         self.parameter_groups = len(optimizer.param_groups)
 
     def __call__(self, *args: Any) -> Any:
@@ -123,6 +124,7 @@ class ZeroModel:
 
     def save(self, folder: Path) -> None:
         self.engine.save_checkpoint(str(folder), tag=_TAG, save_latest=False)
+        (folder / "zero_to_fp32.py").unlink(missing_ok=True)  # the model beside it is that already
 
     def load(self, folder: Path) -> None:
         """Weights and moments come from the checkpoint; AdamW's settings stay the config's."""
@@ -138,6 +140,20 @@ class ZeroModel:
             ) from None
         for group, own in zip(self.engine.optimizer.param_groups, settings, strict=True):
             group.update(own)
+
+
+def _shard(module: nn.Module, settings: dict[str, Any]) -> None:
+    """A weight at a time. `initialize` would first move all of them to the device."""
+    offload = settings["zero_optimization"].get("offload_param", {})
+    deepspeed.zero.Init(
+        module=module,
+        dtype=next(module.parameters()).dtype,
+        config_dict_or_path=settings,
+        remote_device=offload.get("device"),
+        pin_memory=offload.get("pin_memory", False),
+    )
+    for buffer in module.buffers():
+        buffer.data = buffer.data.to(deepspeed.get_accelerator().current_device_name())
 
 
 def _stored_buffers(module: nn.Module) -> list[tuple[str, Tensor]]:
@@ -161,6 +177,7 @@ class FrozenModel:
             zero.pop("offload_optimizer", None)
             if offload:
                 zero["offload_param"] = {"device": "cpu", "pin_memory": torch.cuda.is_available()}
+            _shard(module, settings)
             self._module = deepspeed.initialize(model=module, config=settings)[0]
         elif offload:
             module.to("cpu")

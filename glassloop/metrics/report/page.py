@@ -9,6 +9,7 @@ from typing import Any
 import jinja2
 
 from glassloop.errors import UserError
+from glassloop.files import replace_text
 from glassloop.metrics import logbook
 from glassloop.metrics.diagnosis.doctor import Doctor
 from glassloop.metrics.diagnosis.finding import Finding
@@ -45,7 +46,7 @@ def write_report(folders: Sequence[Path]) -> Path:
     )
     target = folders[0] / "report.html"
     try:
-        logbook.replace_file(target, page.encode(errors="backslashreplace").decode())
+        replace_text(target, page.encode(errors="backslashreplace").decode())
     except OSError as error:
         raise UserError(f"Cannot write {target}: {error.strerror}.") from None
     return target

@@ -4,7 +4,7 @@ import ast
 import json
 import math
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -17,7 +17,7 @@ ANSWER = (
 COMPLETION = ("completion",)
 CATEGORY = ("category", "type", "subject", "domain", "problem_type")
 SYSTEM = ("system", "system_prompt")
-SOURCE = ("data_source", "dataset")
+SOURCE = ("data_source", "dataset", "metadata.source_name")
 ID = ("instance_id", "id", "unique_id", "uid", "idx", "index", "extra_info.index", "metadata.id")
 
 _ABSENT = object()
@@ -31,13 +31,16 @@ def in_metadata(names: Iterable[str]) -> list[str]:
 class Column:
     """The first of some names that a row has. Case is ignored, and dots reach nested fields."""
 
-    def __init__(self, names: Iterable[str], rows: list[dict[str, Any]], headers: list[str]):
+    def __init__(
+        self, names: Iterable[str], rows: Iterable[dict[str, Any]], fields: Mapping[str, set[str]]
+    ) -> None:
         # Only the names that hold something are kept, so a large file pays for no others.
-        heads = {header.lower() for header in headers}
+        paths = [*fields, *(f"{head}.{field}" for head in fields for field in fields[head])]
+        known = {str(path).lower() for path in paths}
         self.names = [
             name
             for name in names
-            if not heads.isdisjoint({name.lower(), name.lower().partition(".")[0]})
+            if not known.isdisjoint({name.lower(), ".".join(name.lower().split(".")[:2])})
             and any(not is_blank(_find(row, name)) for row in rows)
         ]
 
@@ -72,8 +75,10 @@ def _find(fields: Any, name: str) -> Any:
         return _ABSENT
     if name in fields:
         return fields[name]
+    head, dot, rest = name.partition(".")
+    if dot and isinstance(inner := fields.get(head), dict) and rest in inner:  # the quick way
+        return inner[rest]
     for key, value in fields.items():
         if str(key).lower() == name.lower():
             return value
-    head, dot, rest = name.partition(".")
     return _find(from_cell(_find(fields, head)), rest) if dot else _ABSENT

@@ -1,7 +1,7 @@
 """Rows in any trainer's layout, as Problems."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -9,8 +9,9 @@ from glassloop.configs.schema import DataConfig
 from glassloop.errors import UserError, did_you_mean
 from glassloop.rollout.data import columns
 from glassloop.rollout.data.columns import Column, from_cell, in_metadata, is_blank
-from glassloop.rollout.data.readers import Row
+from glassloop.rollout.data.packed import TOO_DEEP, PackedRows, Row
 from glassloop.rollout.data.sources import load_source
+from glassloop.rollout.data.survey import Problems
 from glassloop.rollout.data.tasks import TASKS
 from glassloop.trajectory import Message, Problem
 
@@ -22,94 +23,108 @@ SURROGATE = re.compile(r"[\ud800-\udfff]")
 
 def load_problems(
     names: list[str], config: DataConfig, held_out: bool, need_prompt: bool = True
-) -> list[Problem]:
+) -> Problems:
     """The problems of every named source, in order. `held_out` picks a task's or hub's split."""
-    sources = [(name, *load_source(name, held_out)) for name in names]
+    sources = []
+    for name in names:
+        stem, rows = load_source(name, held_out)
+        own = DataConfig(system=config.system) if name in TASKS else config  # keys are for files
+        sources.append(_Source(name, stem, PackedRows(name, rows), own, need_prompt))
     # One source with the category is enough: the others are told apart by their names.
-    if config.category_key and not set(names) <= set(TASKS):
-        all_rows = [row for _, _, rows in sources for row in rows]
-        _require("category_key", in_metadata([config.category_key]), ", ".join(names), all_rows)
-    return [
-        problem
-        for name, stem, rows in sources
-        for problem in _problems(name, stem, rows, config, len(names) > 1, need_prompt)
-    ]
+    key = config.category_key
+    if key and not set(names) <= set(TASKS) and not any(s.category_of.names for s in sources):
+        headers = {column: None for source in sources for column in source.rows.columns}
+        raise _no_column("category_key", in_metadata([key]), ", ".join(names), headers)
+    for source in sources:
+        if len(sources) > 1 and not source.category_of.names:
+            source.category = source.stem
+    return Problems(*sources)
 
 
-def _problems(
-    name: str, stem: str, rows: list[Row], config: DataConfig, several: bool, need_prompt: bool
-) -> Iterator[Problem]:
-    if name in TASKS:  # the keys describe the user's own data
-        config = DataConfig(system=config.system)
-    headers = _headers(rows)
-    prompts = [config.prompt_key] if config.prompt_key else columns.PROMPT
-    if need_prompt or config.prompt_key:
-        prompt_of = _require("prompt_key", prompts, name, rows)
-    else:  # an environment may write the prompt itself
-        prompt_of = Column(prompts, rows, headers)
-    if prompt_of.names[:2] == ["instruction", "input"]:
-        raise UserError(
-            f"{name} has both instruction and input. Join them in a column named prompt, "
-            "or choose one with data.prompt_key."
+class _Source:
+    """A source's problems, each made from its row when it is asked for."""
+
+    def __init__(
+        self, name: str, stem: str, rows: PackedRows, config: DataConfig, need_prompt: bool
+    ) -> None:
+        self._name, self.stem, self.rows, self._config = name, _encodable(stem), rows, config
+        self.category: str | None = None  # of the rows that have none
+
+        def column(setting: str, usual: Sequence[str], needed: bool = False) -> Column:
+            key = getattr(config, setting)
+            found = Column([key] if key else usual, rows, rows.columns)
+            if (key or needed) and not found.names:
+                raise _no_column(setting, [key] if key else usual, name, rows.columns)
+            return found
+
+        self._prompt_of = column("prompt_key", columns.PROMPT, need_prompt)
+        if self._prompt_of.names[:2] == ["instruction", "input"]:
+            raise UserError(
+                f"{name} has both instruction and input. Join them in a column named prompt, "
+                "or choose one with data.prompt_key."
+            )
+        self._answer_of = column("answer_key", columns.ANSWER)
+        categories = in_metadata([config.category_key] if config.category_key else columns.CATEGORY)
+        completions = [config.completion_key] if config.completion_key else columns.COMPLETION
+        self.category_of, self._completion_of, self._id_of, self._source_of, self._system_of = (
+            Column(names, rows, rows.columns)
+            for names in (categories, completions, columns.ID, columns.SOURCE, columns.SYSTEM)
         )
-    if config.answer_key:
-        answer_of = _require("answer_key", [config.answer_key], name, rows)
-    else:
-        answer_of = Column(columns.ANSWER, rows, headers)
-    categories = [config.category_key] if config.category_key else columns.CATEGORY
-    category_of, id_of, source_of, system_of = (
-        Column(names, rows, headers)
-        for names in (in_metadata(categories), columns.ID, columns.SOURCE, columns.SYSTEM)
-    )
-    completions = [config.completion_key] if config.completion_key else columns.COMPLETION
-    completion_of = Column(completions, rows, headers)
-    no_category = _encodable(stem) if several and not category_of.names else None
 
-    for index, row in enumerate(rows):
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __getitem__(self, index: int) -> Problem:
+        return self._problem(index, self.rows[index])
+
+    def __iter__(self) -> Iterator[Problem]:
+        for index, row in enumerate(self.rows):
+            try:
+                yield self._problem(index, row)
+            except RecursionError:  # in a table's cell
+                raise UserError(f"{self._name}, row {index + 1}: JSON {TOO_DEEP}") from None
+
+    def _problem(self, index: int, row: Row) -> Problem:
+        given, config = self._prompt_of(row), self._config
         try:
-            prompt = _prompt(prompt_of(row)) if prompt_of.names else ""
+            prompt = _prompt(given) if self._prompt_of.names else ""
         except UserError as error:
             raise UserError(
-                f"{name}, row {index + 1}: the prompt ({prompt_of.names[0]}) {error}. "
+                f"{self._name}, row {index + 1}: the prompt ({self._prompt_of.names[0]}) {error}. "
                 "Correct the row, remove it, or choose another column with data.prompt_key."
             ) from None
         has_system = isinstance(prompt, list) and any(m["role"] == "system" for m in prompt)
-        completion = completion_of(row)
-        if completion is None and not config.completion_key:
-            completion = _final_reply(prompt_of(row))
-        yield Problem(
-            instance_id=_text(id_of(row)) or str(index),
-            source=_text(source_of(row)) or _encodable(stem),
-            category=_text(category_of(row)) or no_category,
+        completion = self._completion_of(row)
+        if completion is not None:
+            completion = _final_reply(completion) or completion
+        elif isinstance(prompt, list) and not config.completion_key:
+            completion = _final_reply(given)
+        return Problem(
+            instance_id=_text(self._id_of(row)) or str(index),
+            source=_text(self._source_of(row)) or self.stem,
+            category=_text(self.category_of(row)) or self.category,
             prompt=_encodable(prompt),
-            answer=_encodable(answer_of(row)),
+            answer=_encodable(self._answer_of(row)),
             row=row,
-            system=None if has_system else _text(system_of(row)) or _text(config.system),
-            completion=_text(_final_reply(completion) or completion),
+            system=None if has_system else _text(self._system_of(row)) or _text(config.system),
+            completion=_text(completion),
         )
 
 
-def _headers(rows: list[Row]) -> list[str]:
-    return list(dict.fromkeys(key for row in rows for key in row))
-
-
-def _require(setting: str, names: Sequence[str], source: str, rows: list[Row]) -> Column:
-    """The column of one of these names, which some row must fill."""
-    headers = _headers(rows)
-    column = Column(names, rows, headers)
-    if not column.names:
-        near = did_you_mean(names[0], [header for header in headers if header != names[0]])
-        raise UserError(
-            f"{source}: no row has a value for {' or '.join(names)}.{near} Set data.{setting} "
-            f"to one of the columns (column.field for a nested one): {', '.join(headers)}."
-        )
-    return column
+def _no_column(setting: str, names: Sequence[str], source: str, has: Iterable[str]) -> UserError:
+    near = did_you_mean(names[0], [header for header in has if header != names[0]])
+    return UserError(
+        f"{source}: no row has a value for {' or '.join(names)}.{near} Set data.{setting} "
+        f"to one of the columns (column.field for a nested one): {', '.join(has)}."
+    )
 
 
 def _prompt(value: Any) -> str | list[Message]:
     """Text, or messages that end where the model speaks. Its errors complete "the prompt ..."."""
     if value is None:
         raise UserError("is missing or blank")
+    if isinstance(value, str) and not value.lstrip().startswith(("[", "{")):
+        return value
     decoded = from_cell(value)
     turns = decoded if isinstance(decoded, list) else [decoded]
     if not any(isinstance(turn, dict) and "role" in turn for turn in turns):
@@ -130,16 +145,19 @@ def _prompt(value: Any) -> str | list[Message]:
 def _final_reply(value: Any) -> str | None:
     """The text of the assistant's message that a list of messages ends in."""
     turns = from_cell(value)
-    with suppress(UserError):
-        message = _message(turns[-1] if isinstance(turns, list) and turns else turns, 0)
-        if message["role"] == "assistant":
-            return message["content"] or None
+    last = turns[-1] if isinstance(turns, list) and turns else turns
+    if _role(last) == "assistant":
+        with suppress(UserError):
+            return _message(last, 0)["content"] or None
     return None
 
 
+def _role(turn: Any) -> str | None:
+    return str(turn.get("role")).strip().lower() if isinstance(turn, dict) else None
+
+
 def _message(turn: Any, number: int) -> Message:
-    role = str(turn.get("role")).strip().lower() if isinstance(turn, dict) else None
-    if role not in ROLES:
+    if (role := _role(turn)) not in ROLES:
         raise UserError(f"needs one of these roles in message {number}: {', '.join(ROLES)}")
     # Parquet gives each message the fields of all the others, and templates test for presence.
     message = {key: value for key, value in turn.items() if value is not None}
@@ -159,8 +177,8 @@ def _text(value: Any) -> str | None:
 
 def _encodable(value: Any) -> Any:
     """The value with U+FFFD for each lone surrogate, which tokenizers and Parquet refuse."""
-    if isinstance(value, str) and not value.isascii():
-        return SURROGATE.sub("\ufffd", value)
+    if isinstance(value, str):
+        return value if value.isascii() else SURROGATE.sub("\ufffd", value)
     if isinstance(value, list):
         return [_encodable(item) for item in value]
     if isinstance(value, dict):

@@ -1,67 +1,58 @@
 """A file's rows, whether it is JSON Lines, JSON, Parquet or a delimited table."""
 
-import json
+import codecs
+import io
 import logging
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 from charset_normalizer import from_bytes
 
 from glassloop.errors import UserError, did_you_mean
+from glassloop.rollout.data.json_rows import CHUNK, json_rows
+from glassloop.rollout.data.packed import Row
 from glassloop.rollout.data.tables import table_rows
 
 log = logging.getLogger(__name__)
-
-Row = dict[str, Any]
 
 JSON_SUFFIXES = (".jsonl", ".json", ".ndjson")
 TABLE_SUFFIXES = (".csv", ".tsv")
 FORMATS = "JSON Lines, JSON, Parquet, CSV or TSV"
 WIDE_ENCODINGS = ["utf_16", "utf_16_le", "utf_16_be", "utf_32"]
 PACKED = (b"PK\x03\x04", b"\x1f\x8b", b"\x28\xb5\x2f\xfd", b"\xd0\xcf\x11\xe0")  # zip, gz, zst, xls
-WRAPPERS = ("data", "rows", "records", "examples", "items")
-MAX_DEPTH = 100  # a far deeper row could not be pickled for a reward's process
-BETWEEN_VALUES = re.compile(r"[\s,\ufeff]*")  # files joined by `cat` keep their byte-order marks
 
 
 def read_rows(path: Path, growing: bool = False) -> list[Row]:
+    return list(stream_rows(path, growing))
+
+
+def stream_rows(path: Path, growing: bool = False) -> Iterator[Row]:
     """Every row of a file, at least one. The content decides the format before the name does.
 
     A `growing` file is a log, whose last line may be only half written.
     """
-    try:
-        data = path.read_bytes()
-    except FileNotFoundError:
-        raise missing_file(path) from None
-    except OSError as error:
-        raise UserError(
-            f"{path} cannot be read: {error.strerror}. Name a readable {FORMATS} file."
-        ) from None
-
-    suffix = path.suffix.lower()
-    if data.startswith(PACKED):
-        raise UserError(f"{path} is an archive or a workbook. Unpack it, or save it as {FORMATS}.")
-    if data.startswith(b"version https://git-lfs"):
-        raise UserError(f"{path} is a Git LFS pointer. Fetch the data with `git lfs pull`.")
+    data, suffix = _read(path), path.suffix.lower()
     if data.startswith(b"PAR1") or suffix == ".parquet":
-        rows = _parquet_rows(path, data)
+        file, rows = None, _parquet_rows(path, data)
     else:
-        text = _decode(path, data)
-        del data  # a large file should not be held twice while it is parsed
-        is_json = re.match(r'\s*[\[{]\s*["{\]]', text) or suffix in JSON_SUFFIXES
-        rows = []
-        try:
-            rows.extend(_json_rows(path, text) if is_json else table_rows(path, text))
-        except UserError as error:
-            last = f"{_place(path, text, len(text))}:"
-            if not (growing and rows and str(error).startswith(last)):
-                raise
-            log.warning("%s it is unfinished, and left out.", last)
-    if not rows:
+        file = io.TextIOWrapper(io.BytesIO(data), _encoding(path, data))  # CRLF becomes LF
+        is_json = re.match(r'\s*[\[{]\s*["{\]]', file.read(CHUNK)) or suffix in JSON_SUFFIXES
+        file.seek(0)
+        rows = json_rows(path, file) if is_json else table_rows(path, file)
+    if (first := next(rows, None)) is None:
         raise UserError(f"{path} has no rows. Add some, or name another file.")
-    return rows
+    yield first
+    try:
+        yield from rows
+    except UserError as error:
+        if not (growing and file):
+            raise
+        file.seek(0)
+        last = f"{path}, line {file.read().count(chr(10)) + 1}:"
+        if not str(error).startswith(last):
+            raise
+        log.warning("%s it is unfinished, and left out.", last)
 
 
 def missing_file(path: Path) -> UserError:
@@ -71,13 +62,27 @@ def missing_file(path: Path) -> UserError:
     return UserError(f"{path} does not exist.{near} Check the path{where}.")
 
 
-def _decode(path: Path, data: bytes) -> str:
-    bad_at = 0
-    if b"\0" not in data[:8]:  # UTF-16 without its mark can be valid UTF-8
-        try:
-            return data.decode("utf-8-sig")
-        except UnicodeDecodeError as error:
-            bad_at = len(data) - len(error.object) + error.start
+def _read(path: Path) -> bytes:
+    try:
+        data = path.read_bytes()
+    except FileNotFoundError:
+        raise missing_file(path) from None
+    except OSError as error:
+        raise UserError(
+            f"{path} cannot be read: {error.strerror}. Name a readable {FORMATS} file."
+        ) from None
+    if data.startswith(PACKED):
+        raise UserError(f"{path} is an archive or a workbook. Unpack it, or save it as {FORMATS}.")
+    if data.startswith(b"version https://git-lfs"):
+        raise UserError(f"{path} is a Git LFS pointer. Fetch the data with `git lfs pull`.")
+    return data
+
+
+def _encoding(path: Path, data: bytes) -> str:
+    # UTF-16 without its mark can be valid UTF-8.
+    bad_at = 0 if b"\0" in data[:8] else _end_of_utf8(data)
+    if bad_at == len(data):
+        return "utf-8-sig"
     # Left to itself, the library confuses Windows-1252 with other code pages, and takes short
     # sums full of symbols for noise.
     encodings = WIDE_ENCODINGS if b"\0" in data else ["cp1252"]
@@ -91,72 +96,32 @@ def _decode(path: Path, data: bytes) -> str:
         )
     if not match.bom:
         log.warning("%s is not UTF-8; reading it as %s.", path, match.encoding)
-    return str(match)
+    return match.encoding
 
 
-def _parquet_rows(path: Path, data: bytes) -> list[Row]:
+def _end_of_utf8(data: bytes) -> int:
+    """In pieces: the whole text could take four times the file's size."""
+    done = 0
+    try:
+        while done < len(data):
+            end = done + CHUNK
+            done += codecs.utf_8_decode(data[done:end], "strict", end >= len(data))[1]
+    except UnicodeDecodeError as error:
+        return done + error.start
+    return done
+
+
+def _parquet_rows(path: Path, data: bytes) -> Iterator[Row]:
     import pyarrow
     import pyarrow.parquet
 
     try:
-        table = pyarrow.parquet.ParquetFile(pyarrow.BufferReader(data)).read()
-        return table.to_pylist(maps_as_pydicts="lossy")
+        file = pyarrow.parquet.ParquetFile(pyarrow.BufferReader(data))
+        # Asking for maps as dicts slows the conversion of every other column too.
+        maps = "lossy" if any("map<" in str(kind) for kind in file.schema_arrow.types) else None
+        for batch in file.iter_batches(1024):
+            yield from batch.to_pylist(maps_as_pydicts=maps)
     except (pyarrow.ArrowException, OSError, ValueError) as error:
         raise UserError(
             f"{path} is not a whole Parquet file: {error} Write or download it again."
         ) from None
-
-
-def _json_rows(path: Path, text: str) -> Iterator[Row]:
-    """One reader serves JSON and JSON Lines: a run of values, each a row or an array of rows."""
-    for start, value in _json_values(path, text):
-        if isinstance(value, dict) and len(value) == 1 and next(iter(value)) in WRAPPERS:
-            (inner,) = value.values()
-            value = inner if isinstance(inner, list) else value
-        for number, row in enumerate(value if isinstance(value, list) else [value], 1):
-            if not isinstance(row, dict):
-                what = f"item {number} of the array" if isinstance(value, list) else "the value"
-                raise UserError(
-                    f"{_place(path, text, start)}: {what} is not an object. "
-                    'Write each row as {"column": value, ...}.'
-                )
-            yield row
-
-
-def _json_values(path: Path, text: str) -> Iterator[tuple[int, Any]]:
-    decoder = json.JSONDecoder(parse_int=_integer)
-    end = 0
-    while (gap := BETWEEN_VALUES.match(text, end)) and (start := gap.end()) < len(text):
-        try:
-            value, end = decoder.raw_decode(text, start)
-            if text.count("[", start, end) + text.count("{", start, end) > MAX_DEPTH:
-                _check_depth(value)
-        except json.JSONDecodeError as error:
-            # An unfinished row is noticed on a later line, so both places are given.
-            raise UserError(
-                f"{_place(path, text, start)}: the JSON that starts here is broken at line "
-                f"{error.lineno}, column {error.colno} ({error.msg.removesuffix(' at')}). "
-                "Correct the row or remove it."
-            ) from None
-        except RecursionError:
-            raise UserError(
-                f"{_place(path, text, start)}: JSON over {MAX_DEPTH} levels deep. Flatten the row."
-            ) from None
-        yield start, value
-
-
-def _check_depth(value: Any, depth: int = 1) -> None:
-    if isinstance(value, dict | list):
-        if depth > MAX_DEPTH:
-            raise RecursionError
-        for item in value.values() if isinstance(value, dict) else value:
-            _check_depth(item, depth + 1)
-
-
-def _integer(digits: str) -> int | str:
-    return int(digits) if len(digits) <= 4300 else digits  # Python converts no longer ones
-
-
-def _place(path: Path, text: str, offset: int) -> str:
-    line = text.count("\n", 0, offset) + 1
-    return f"{path}, line {line}"

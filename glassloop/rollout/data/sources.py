@@ -2,17 +2,13 @@
 
 import os
 import re
+from collections.abc import Iterable
 from difflib import get_close_matches
 from pathlib import Path
 
 from glassloop.errors import UserError, did_you_mean
-from glassloop.rollout.data.readers import (
-    JSON_SUFFIXES,
-    TABLE_SUFFIXES,
-    Row,
-    missing_file,
-    read_rows,
-)
+from glassloop.rollout.data.packed import Row
+from glassloop.rollout.data.readers import JSON_SUFFIXES, TABLE_SUFFIXES, missing_file, stream_rows
 from glassloop.rollout.data.tasks import TASKS
 
 DATA_SET = re.compile(r"(?P<path>.+?)(?::(?P<subset>[^:@/]+))?(?:@(?P<split>[^@/]+))?", re.DOTALL)
@@ -20,14 +16,14 @@ HUB_ID = re.compile(r"\w[\w.-]*/[\w.-]+")
 FILE_SUFFIXES = (*JSON_SUFFIXES, *TABLE_SUFFIXES, ".parquet", ".txt", ".gz", ".xlsx", ".arrow")
 
 
-def load_source(name: str, held_out: bool) -> tuple[str, list[Row]]:
+def load_source(name: str, held_out: bool) -> tuple[str, Iterable[Row]]:
     """The source's short name and its rows, at least one."""
     if name in TASKS:
         return name, TASKS[name](held_out)
     path = Path(os.path.expanduser(name))
     # os.path answers False where pathlib raises, as for a name that is too long.
     if os.path.exists(path) and not path.is_dir():
-        return path.stem, read_rows(path)
+        return path.stem, stream_rows(path)
 
     parts = DATA_SET.fullmatch(name)
     assert parts, "the config allows no empty name"
@@ -57,7 +53,7 @@ def _looks_like_file(path: Path) -> bool:
 
 def _data_set_rows(
     name: str, location: str, subset: str | None, split: str | None, held_out: bool
-) -> list[Row]:
+) -> Iterable[Row]:
     import datasets
 
     datasets.disable_progress_bars()
@@ -84,4 +80,4 @@ def _data_set_rows(
         loaded = loaded[found[0]]
     if not len(loaded):
         raise UserError(f"The data set {name} has no rows. Name another split or data set.")
-    return loaded.to_list()
+    return (row for part in loaded.with_format("arrow").iter(1024) for row in part.to_pylist())

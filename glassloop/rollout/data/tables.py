@@ -1,26 +1,30 @@
 """CSV and TSV as spreadsheets save them. Cells stay text, so `007` is never a number."""
 
 import csv
-import io
-from collections.abc import Iterator
-from itertools import islice
+from collections.abc import Iterable, Iterator
+from itertools import chain, islice
 from pathlib import Path
 from statistics import mode
 
 from glassloop.errors import UserError
 from glassloop.rollout.data.columns import ANSWER, PROMPT
+from glassloop.rollout.data.packed import MAX_ROW, TOO_LARGE
 
 HEADER_WITHIN = 50  # lines
 FAMILIAR = {*PROMPT, *ANSWER, "response"}
 
 
-def table_rows(path: Path, text: str) -> Iterator[dict[str, str]]:
+def table_rows(path: Path, file: Iterable[str]) -> Iterator[dict[str, str]]:
     """The records below the header, without the blank ones."""
-    csv.field_size_limit(2**31 - 1)  # the default, 128 KiB, is less than a long prompt
-    lines = io.StringIO(text.replace("\n\ufeff", "\n"), newline=None)  # CRLF becomes LF
-    delimiter, above, padded = _layout(lines, ",\t;|" if path.suffix != ".tsv" else "\t,;|")
-    lines.seek(0)
-    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=padded, strict=True)
+    csv.field_size_limit(MAX_ROW)  # the default, 128 KiB, is less than a long prompt
+    lines = (line.removeprefix("\ufeff") for line in file)
+    head = list(islice(lines, HEADER_WITHIN))
+    if (size := max(map(len, head), default=0)) > MAX_ROW:
+        raise UserError(f"{path}, line {[*map(len, head)].index(size) + 1}: the row {TOO_LARGE}")
+    delimiter, above, padded = _layout(head, ",\t;|" if path.suffix != ".tsv" else "\t,;|")
+    reader = csv.reader(
+        chain(head, lines), delimiter=delimiter, skipinitialspace=padded, strict=True
+    )
     header: list[str] = []
     header_cells: list[str] = []  # as written: files joined by `cat` repeat them
     line = 1
@@ -38,19 +42,22 @@ def table_rows(path: Path, text: str) -> Iterator[dict[str, str]]:
                 yield dict(zip(header, cells, strict=False))
             line = reader.line_num + 1
     except csv.Error as error:
+        if "field limit" in str(error):
+            raise UserError(
+                f"{path}, line {line}: a quote is not closed, or the row {TOO_LARGE}"
+            ) from None
         raise UserError(
             f"{path}, line {line}: a quoted cell is not closed properly ({error}). "
             'Put double quotes around the whole cell, and write each " inside it as "".'
         ) from None
 
 
-def _layout(lines: io.StringIO, delimiters: str) -> tuple[str, int, bool]:
+def _layout(head: list[str], delimiters: str) -> tuple[str, int, bool]:
     """The delimiter, the number of records above the header, and whether spaces pad the cells.
 
     csv.Sniffer counts characters line by line, which prose and titles mislead. So the header is
     sought directly: it has a familiar name, the table's usual width and several cells.
     """
-    head = list(islice(lines, HEADER_WITHIN))
     candidates = []
     for delimiter in delimiters:
         reader = csv.reader(head, delimiter=delimiter, skipinitialspace=True)

@@ -1,5 +1,6 @@
 """Grades responses in worker processes, so that no reward can hang or crash the trainer."""
 
+import math
 import os
 import sys
 import threading
@@ -120,9 +121,11 @@ class Grader:
                 self._processes[slot] = RewardProcess(self._launch)
         arguments = {"response": response, "answer": problem.answer, "row": problem.row}
         weights, timeout_s = self._weights_for(problem), self._config.timeout_s
+        memory_mb = self._config.memory_mb or math.inf
         if "code" in weights:  # a slow program is a wrong answer, so the sandbox must stop it first
+            memory_mb += self._sandbox.memory_mb
             timeout_s += START_LIMIT_S + self._sandbox.timeout_s
-        grade = self._processes[slot].grade((weights, arguments), timeout_s)
+        grade = self._processes[slot].grade((weights, arguments), timeout_s, memory_mb)
         return with_threshold(grade, self._config.correct_threshold)
 
 

@@ -4,16 +4,20 @@ import os
 import signal
 import subprocess
 import sys
+import time
 from contextlib import suppress
 from dataclasses import dataclass
 from multiprocessing import Pipe
 from typing import Any
+
+import psutil
 
 from glassloop.errors import UserError
 from glassloop.rollout.sandbox import Sandbox
 from glassloop.trajectory import Grade
 
 LOAD_LIMIT_S = 600
+WEIGH_EVERY_S = 0.1
 
 
 @dataclass(frozen=True)
@@ -50,6 +54,7 @@ class RewardProcess:
         self._connection.send((launch.names, launch.sandbox, launch.search_path))
         self._names = ", ".join(launch.names)
         self._loaded = False
+        self._at_load = 0.0
 
     @property
     def alive(self) -> bool:
@@ -69,18 +74,27 @@ class RewardProcess:
         if failure:
             self.kill()
             raise UserError(failure)
-        self._loaded = True
+        self._loaded, self._at_load = True, self._megabytes()
 
-    def grade(self, request: Any, timeout_s: float) -> Grade:
+    def grade(self, request: Any, timeout_s: float, memory_mb: float) -> Grade:
+        """Resident memory is watched: a limit on address space would break torch and CUDA."""
         self.wait_until_loaded()
+        deadline, most = time.monotonic() + timeout_s, self._at_load + memory_mb
         try:
             self._connection.send(request)
-            if self._connection.poll(min(timeout_s, 1e6)):  # poll overflows at 25 days
-                return self._connection.recv()
+            while not self._connection.poll(min(WEIGH_EVERY_S, timeout_s)):
+                if time.monotonic() >= deadline:
+                    self.kill()
+                    return Grade(error=f"timed out after {timeout_s:g} s", timed_out=True)
+                if self._megabytes(children=True) > most:
+                    self.kill()
+                    return Grade(error=f"took over {memory_mb:g} MiB; see reward.memory_mb")
+            grade: Grade = self._connection.recv()
         except (EOFError, OSError):
             return Grade(error=f"the reward's process {self._fate()}")
-        self.kill()
-        return Grade(error=f"timed out after {timeout_s:g} s", timed_out=True)
+        if self._megabytes() > most:  # a slow leak: the next response gets a new process
+            self.kill()
+        return grade
 
     def kill(self) -> None:
         """End the worker and what it spawned. A thread that waits in `grade` wakes up."""
@@ -96,6 +110,14 @@ class RewardProcess:
         self._connection.close()
         assert self._guard.stdin is not None
         self._guard.stdin.close()
+
+    def _megabytes(self, children: bool = False) -> float:
+        total = 0
+        with suppress(psutil.Error):
+            worker = psutil.Process(self._worker.pid)
+            for process in [worker, *(worker.children(recursive=True) if children else ())]:
+                total += process.memory_info().rss
+        return total / 2**20
 
     def _fate(self) -> str:
         with suppress(subprocess.TimeoutExpired):

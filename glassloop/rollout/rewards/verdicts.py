@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
+from glassloop.credentials import redact
 from glassloop.trajectory import Grade
 
 
@@ -76,7 +77,7 @@ def as_failure(error: BaseException) -> str:
     """What a user's code raised, and where."""
     frame = traceback.extract_tb(error.__traceback__)[-1]
     place = f"{os.path.basename(frame.filename)}, line {frame.lineno}"
-    return as_text(f"raised {type(error).__name__}: {error} ({place})")
+    return as_text(redact(f"raised {type(error).__name__}: {error} ({place})"))
 
 
 def _finite(value: Any) -> float | None:

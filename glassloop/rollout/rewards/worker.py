@@ -48,5 +48,7 @@ async def _awaited(pending: Awaitable[Any]) -> Any:
 if __name__ == "__main__":
     descriptor = int(sys.argv.pop())
     os.set_inheritable(descriptor, False)  # or a reward's child would hide this process's death
+    with suppress(OSError), open("/proc/self/oom_score_adj", "w") as file:
+        file.write("1000")  # if the host runs out of memory, the kernel spares the trainer
     with suppress(EOFError, ConnectionError):
         serve(Connection(descriptor))

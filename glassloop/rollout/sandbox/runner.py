@@ -36,7 +36,8 @@ GUARD = (
 
 def share_of_cores() -> int:
     cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
-    return max(1, cores // int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
+    ranks = os.environ.get("LOCAL_WORLD_SIZE") or os.environ.get("LOCAL_SIZE")  # or deepspeed's
+    return max(1, cores // int(ranks or 1))
 
 
 _slots = threading.Semaphore(share_of_cores())

@@ -1,17 +1,17 @@
 """Whether a teacher can teach this student, settled before any weights load."""
 
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
 
 from glassloop.configs.schema import Config
 from glassloop.errors import UserError
 from glassloop.rollout.codec import Codec, context_length, open_tokenizer
+from glassloop.rollout.data.survey import Problems
 from glassloop.rollout.envs.loading import is_users_own, may_change_prompt
 from glassloop.rollout.hints import CONTEXT, TEACHER_PROMPT, privileged
 from glassloop.rollout.server import KEY_VARIABLE, Server, ServerError
-from glassloop.trajectory import Problem
 
 log = logging.getLogger(__name__)
 
@@ -45,27 +45,29 @@ def checked_teacher(
         yield served, context
 
 
-def check_hints(config: Config, problems: Sequence[Problem]) -> None:
+def check_hints(config: Config, problems: Problems) -> None:
+    rewarded = config.has_reward or is_users_own(config.rollout.env)
+    if rewarded and config.objective.on_policy_fraction == 1:
+        return
     if any(privileged(p, column) for p in problems for column in (CONTEXT, TEACHER_PROMPT)):
         return
-    if not (config.has_reward or is_users_own(config.rollout.env)):
+    if not rewarded:
         raise UserError(
             "teacher.self_distill has nothing to show its teacher. Set reward.name, which finds "
             f"successful siblings and gives feedback, or add a {CONTEXT} column."
         )
-    if config.objective.on_policy_fraction < 1:
-        raise UserError(
-            "Off-policy steps have no rewards, so teacher.self_distill would have nothing to show "
-            f"in them. Set objective.on_policy_fraction=1, or add a {CONTEXT} column."
-        )
+    raise UserError(
+        "Off-policy steps have no rewards, so teacher.self_distill would have nothing to show "
+        f"in them. Set objective.on_policy_fraction=1, or add a {CONTEXT} column."
+    )
 
 
-def completion_source(config: Config, problems: Sequence[Problem]) -> str | None:
+def completion_source(config: Config, problems: Problems) -> str | None:
     """Who writes the off-policy steps' completions: `data`, `teacher`, or nobody."""
     objective = config.objective
     if objective.on_policy_fraction == 1 or not problems:
         return None
-    lacking = [problem for problem in problems if problem.completion is None]
+    lacking = [row for row, problem in enumerate(problems) if problem.completion is None]
     source: str = objective.off_policy_source
     if source == "auto":
         none = len(lacking) == len(problems) and not config.data.completion_key
@@ -78,8 +80,9 @@ def completion_source(config: Config, problems: Sequence[Problem]) -> str | None
             "rollout.env. Set objective.off_policy_source=teacher, or on_policy_fraction=1."
         )
     if source == "data" and lacking:
+        first = problems[lacking[0]]
         raise UserError(
-            f"Row {lacking[0].instance_id} of {lacking[0].source} has no completion to distil on "
+            f"Row {first.instance_id} of {first.source} has no completion to distil on "
             f"({len(lacking)} of {len(problems)} rows have none). Name their column with "
             "data.completion_key, or set objective.off_policy_source=teacher."
         )

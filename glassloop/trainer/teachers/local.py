@@ -18,7 +18,7 @@ from glassloop.trainer.head import Logits
 from glassloop.trainer.packing import FILLER, Sample, Work, in_order, pack
 from glassloop.trainer.passes import Passes
 from glassloop.trainer.probe import take_best_route
-from glassloop.trainer.scorer import Scorer, load_model
+from glassloop.trainer.scorer import Scorer, load_model, loading_device
 from glassloop.trainer.teachers.base import Teacher, as_seen
 from glassloop.trainer.zero import FrozenModel
 
@@ -28,7 +28,7 @@ log = logging.getLogger(__name__)
 class LocalTeacher(Teacher):
     def __init__(self, config: Config, cluster: Cluster, tokenizer: Any) -> None:
         self._config, self._cluster, self._tokenizer = config, cluster, tokenizer
-        model = self._load(cluster.device)
+        model = self._load(loading_device(config, cluster.device))
         self._scorer = Scorer(model, config.objective.temperature, config.train.head_chunk_tokens)
         route = take_best_route(self._scorer, tokenizer, cluster, config.train)
         log.info(f"The teacher, {config.teacher.model or 'a moving average'}, takes the {route}.")

@@ -1,0 +1,58 @@
+"""Files and folders that appear whole or not at all, also after a loss of power."""
+
+import os
+import shutil
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+
+def sync(*paths: Path) -> None:
+    for path in paths:
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Write to the path that this yields. A second writer gets another."""
+    partial = path.with_name(f".{path.name}.{os.getpid()}-{threading.get_ident()}.partial")
+    try:
+        yield partial
+        sync(partial)
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def replace_text(path: Path, text: str) -> None:
+    with replacing(path) as partial:
+        partial.write_text(text, encoding="utf-8")
+
+
+def partial_folder(target: Path) -> Path:
+    return target.with_name(f".{target.name}.partial")
+
+
+def publish_folder(target: Path) -> None:
+    """Give the partial folder, whose files are synced, its name."""
+    old = _hide(target) if target.exists() else None
+    partial_folder(target).rename(target)
+    sync(target.parent)
+    if old:
+        shutil.rmtree(old, ignore_errors=True)
+
+
+def remove_folder(folder: Path) -> None:
+    shutil.rmtree(_hide(folder), ignore_errors=True)
+
+
+def _hide(folder: Path) -> Path:
+    """So that a half-removed folder never bears its name."""
+    hidden = folder.with_name(f".{folder.name}.old.partial")
+    shutil.rmtree(hidden, ignore_errors=True)
+    return folder.rename(hidden)

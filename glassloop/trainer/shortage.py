@@ -1,0 +1,71 @@
+"""What to tell a user whose memory or disk has run out."""
+
+import errno
+import re
+import shutil
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from glassloop.configs.schema import Config
+from glassloop.errors import UserError
+
+# torch has an error type for a GPU alone, and NCCL and cuBLAS have none.
+_NO_MEMORY = re.compile(r"out of memory|can't allocate memory|ALLOC_FAILED|bad_alloc")
+_MAKE_ROOM = (
+    "Make room, and go on with run.resume=true. train.keep_checkpoints bounds what a run takes."
+)
+
+
+def cannot_write(path: Path, error: Exception) -> Exception:
+    if _is_memory(error):
+        return error
+    existing = next(folder for folder in path.absolute().parents if folder.is_dir())
+    free = shutil.disk_usage(existing).free / 2**30
+    return UserError(
+        f"Cannot write {path}: {error!s:.300}\nIts disk has {free:.1f} GiB free. What was saved "
+        f"before is whole. {_MAKE_ROOM}"
+    )
+
+
+@contextmanager
+def explaining_shortages(config: Config) -> Iterator[None]:
+    try:
+        yield
+    except (MemoryError, RuntimeError, OSError) as error:
+        if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+            raise UserError(f"The disk is full ({error}). {_MAKE_ROOM}") from None
+        if not _is_memory(error):
+            raise
+        files = {Path(frame.filename).stem for frame in traceback.extract_tb(error.__traceback__)}
+        sampling = bool(files & {"vllm_engine", "transformers_engine"})
+        remedies = "".join(f"\n  {line}" for line in _remedies(config, sampling))
+        raise UserError(
+            f"Out of memory in the {'engine' if sampling else 'trainer'}: {error!s:.300}\n"
+            f"These would help:{remedies}"
+        ) from None
+
+
+def _is_memory(error: Exception) -> bool:
+    refused = isinstance(error, OSError) and error.errno == errno.ENOMEM
+    return refused or isinstance(error, MemoryError) or bool(_NO_MEMORY.search(str(error)))
+
+
+def _remedies(config: Config, sampling: bool) -> Iterator[str]:
+    """The cheapest first, and none that is in force already."""
+    train, rollout, teacher = config.train, config.rollout, config.teacher
+    share = f"a lower rollout.gpu_memory_utilization (now {rollout.gpu_memory_utilization})"
+    if sampling:
+        yield from (share, "a lower rollout.engine_args.max_num_seqs")
+        yield f"a higher rollout.tensor_parallel (now {rollout.tensor_parallel})"
+    else:
+        yield f"a lower train.micro_batch_tokens (now {train.micro_batch_tokens})"
+        yield f"a lower train.head_chunk_tokens (now {train.head_chunk_tokens})"
+        yield from ["train.gradient_checkpointing=true"] * (not train.gradient_checkpointing)
+        yield from [f"rollout.sleep=true, or {share}"] * (not rollout.sleep)
+    yield from ["train.zero_stage=3, on several ranks"] * (train.zero_stage < 3)
+    yield from ["train.offload_optimizer=true"] * (not train.offload_optimizer)
+    if teacher.kind in ("local", "self") and not teacher.offload:
+        yield "teacher.offload=true"
+    yield f"a lower rollout.max_new_tokens (now {rollout.max_new_tokens}) or data.max_prompt_tokens"
