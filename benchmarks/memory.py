@@ -103,7 +103,9 @@ if __name__ == "__main__":
         states = {stage: state_per_weight(stage, cluster.device) for stage in (1, 2, 3)}
     if cluster.rank == 0:
         for stage, found in states.items():
-            print(f"ZeRO {stage}: {found:.1f} bytes, {state_formula(stage, cluster.size)} by formula")
+            print(
+                f"ZeRO {stage}: {found:.1f} bytes, {state_formula(stage, cluster.size)} by formula"
+            )
         for name, plan in PLANS.items():
             kept = kept_per_token(plan.shape)
             print(f"| {name} | {kept / 1024:.0f} KiB | {' | '.join(worked_out(plan, kept))} |")

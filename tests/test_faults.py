@@ -45,7 +45,7 @@ def launch(arguments, *before, **variables):
         capture_output=True,
         text=True,
         timeout=300,
-        env=os.environ | variables,
+        env={k: v for k, v in os.environ.items() if k != "WANDB_SERVICE"} | variables,
     )
 
 
@@ -126,8 +126,12 @@ def test_running_out_of_memory_names_the_settings_that_help(task, models, tmp_pa
 def test_training_outlives_wandb(task, tmp_path, number):
     service = "[p for p in psutil.Process(trainer).children() if p.name() == 'wandb-core']"
     set_trap(task, "Row 4", f"import psutil; ({service})[0].send_signal({number})")
-    result = launch(command(task, tmp_path / "run", "run.wandb=offline"))
+    impatient = "from glassloop.metrics import wandb_sink; wandb_sink.ANSWER_S = 3; "
+    rest = "import sys; from glassloop.scripts.cli import main; sys.exit(main(sys.argv[4:]))"
+    start = [sys.executable, "-c", impatient + rest]
+    result = launch(command(task, tmp_path / "run", "run.wandb=offline"), *start)
     assert result.returncode == 0 and result.stdout.count("Cannot write to wandb") == 1
+    assert "Traceback" not in result.stderr
     assert_same_run(tmp_path / "run", train(task, tmp_path / "whole"))
 
 

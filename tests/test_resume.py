@@ -59,6 +59,7 @@ def new_prompt(run, step):
 
 def test_signals_save_the_last_whole_step(task, whole, tmp_path):
     """Before any step, inside an epoch, in a validation, and at an epoch's edge."""
+    handler = signal.getsignal(signal.SIGINT)
     for saved, prompt in enumerate(
         ["Held 0", new_prompt(whole, 2), "Held 0", new_prompt(whole, 4)]
     ):
@@ -69,7 +70,7 @@ def test_signals_save_the_last_whole_step(task, whole, tmp_path):
     train(task, tmp_path, "run.wandb=offline")
     assert_same_run(tmp_path, whole)
     assert not (tmp_path / "replaced").exists()
-    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    assert signal.getsignal(signal.SIGINT) is handler
 
     starts = [record.run for record in wandb_records(tmp_path) if record.HasField("run")]
     assert len(starts) == 5 and len({run.run_id for run in starts}) == 1

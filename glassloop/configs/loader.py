@@ -126,7 +126,7 @@ def _parse(text: str, what: str, fix: str) -> Any:
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         raise UserError(f"{what} is not valid YAML{line}: {error.problem}. {fix}") from None
-    except (yaml.YAMLError, ValueError, KeyError, AttributeError) as error:  # the last two: !!tags
+    except (yaml.YAMLError, ValueError, LookupError, AttributeError) as error:  # last two: !!tags
         raise UserError(f"{what} cannot be read as YAML: {error}") from None
     except RecursionError:
         raise UserError(f"{what} is over {MAX_DEPTH} levels deep. Flatten it.") from None

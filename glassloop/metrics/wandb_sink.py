@@ -4,12 +4,15 @@ import html
 import netrc
 import os
 import re
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+import threading
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
+
+import psutil
 
 from glassloop.configs.schema import Config, RunConfig
 from glassloop.errors import UserError
@@ -17,6 +20,7 @@ from glassloop.files import replace_text
 from glassloop.metrics.diagnosis.finding import Finding
 from glassloop.metrics.families import METRICS
 
+ANSWER_S = 60.0  # for wandb's local service, which queues what the server has yet to take
 FINISH_S = 300  # for the last uploads. `wandb sync` sends what a server that is away did not get.
 # Every other section is drawn against `step`.
 _AXES = {
@@ -91,20 +95,51 @@ class WandbSink:
     def log(self, row: Mapping[str, float]) -> None:
         core = [key for key in row if re.fullmatch(r"val-core/.*(?<!/std)(?<!/loss)", key)]
         # The step is a field: given as `step=`, wandb drops any row that is behind the newest.
-        self._run.log({**row, **{f"best/{key}": row[key] for key in core}})
+        with _bounded(ANSWER_S):
+            self._run.log({**row, **{f"best/{key}": row[key] for key in core}})
 
     def log_table(self, name: str, columns: list[str], rows: Sequence[Mapping[str, Any]]) -> None:
         table = self._table(columns=columns, data=[[row[key] for key in columns] for row in rows])
-        self._run.log({"step": rows[0]["step"], name: table})
+        with _bounded(ANSWER_S):
+            self._run.log({"step": rows[0]["step"], name: table})
 
     def alert(self, finding: Finding) -> None:
         # wandb drops an alert whose title it has just sent, and refuses one of 64 characters.
         title = f"{finding.severity}: {finding.rule} {finding.subject}".strip()[:63]
         text = html.escape(str(finding), quote=False)[:4000]  # Slack and mail would read markup
-        self._run.alert(title, text, ("INFO", "WARN", "ERROR")[finding.gravity])
+        with _bounded(ANSWER_S):
+            self._run.alert(title, text, ("INFO", "WARN", "ERROR")[finding.gravity])
 
     def close(self, failed: bool) -> None:
-        self._run.finish(exit_code=int(failed))
+        import wandb
+
+        try:
+            with _bounded(ANSWER_S):
+                self._run.status()
+            with _bounded(FINISH_S + ANSWER_S):
+                self._run.finish(exit_code=int(failed))
+        except Exception:
+            with suppress(Exception, SystemExit):  # else it fails again, loudly, at exit
+                wandb.teardown()
+            raise
+
+
+@contextmanager
+def _bounded(seconds: float) -> Iterator[None]:
+    """wandb's calls wait for ever on a service that hangs, but fail on one that has ended."""
+
+    def end_service() -> None:
+        for child in psutil.Process().children():
+            with suppress(psutil.Error):
+                if child.name() == "wandb-core":
+                    child.kill()
+
+    timer = threading.Timer(seconds, end_service)
+    timer.start()
+    try:
+        yield
+    finally:
+        timer.cancel()
 
 
 def _other_sections() -> list[str]:

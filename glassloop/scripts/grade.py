@@ -46,7 +46,7 @@ def run(args: argparse.Namespace) -> None:
     )
     sandbox = SandboxConfig(timeout_s=args.code_timeout, allow_unisolated=args.allow_unisolated)
     if args.reward == "code" and args.answer_key == "answer":  # verl's rows hold the tests there
-        answers = list(map(Column(ANSWER, rows, [key for row in rows for key in row]), rows))
+        answers = list(map(Column(ANSWER, rows), rows))
     grades = []
     with Grader(config, sandbox) as grader:
         futures = [

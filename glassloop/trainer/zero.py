@@ -124,7 +124,8 @@ class ZeroModel:
 
     def save(self, folder: Path) -> None:
         self.engine.save_checkpoint(str(folder), tag=_TAG, save_latest=False)
-        (folder / "zero_to_fp32.py").unlink(missing_ok=True)  # the model beside it is that already
+        for converter in folder.glob("zero_to_*.py"):  # the model beside them is their result
+            converter.unlink(missing_ok=True)
 
     def load(self, folder: Path) -> None:
         """Weights and moments come from the checkpoint; AdamW's settings stay the config's."""

@@ -32,17 +32,17 @@ class Column:
     """The first of some names that a row has. Case is ignored, and dots reach nested fields."""
 
     def __init__(
-        self, names: Iterable[str], rows: Iterable[dict[str, Any]], fields: Mapping[str, set[str]]
+        self,
+        names: Iterable[str],
+        rows: Iterable[dict[str, Any]],
+        fields: Mapping[str, set[str]] | None = None,
     ) -> None:
-        # Only the names that hold something are kept, so a large file pays for no others.
-        paths = [*fields, *(f"{head}.{field}" for head in fields for field in fields[head])]
-        known = {str(path).lower() for path in paths}
-        self.names = [
-            name
-            for name in names
-            if not known.isdisjoint({name.lower(), ".".join(name.lower().split(".")[:2])})
-            and any(not is_blank(_find(row, name)) for row in rows)
-        ]
+        """`fields` are the rows' columns with their objects' keys: no other name costs a pass."""
+        if fields is not None:
+            paths = [*fields, *(f"{head}.{field}" for head in fields for field in fields[head])]
+            known = {str(path).lower() for path in paths}
+            names = [n for n in names if known & {n.lower(), ".".join(n.lower().split(".")[:2])}]
+        self.names = [n for n in names if any(not is_blank(_find(row, n)) for row in rows)]
 
     def __call__(self, row: dict[str, Any]) -> Any:
         """The row's value, or None. A blank cell never falls through to another column."""

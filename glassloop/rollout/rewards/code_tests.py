@@ -63,7 +63,7 @@ def parsed(source: str) -> ast.Module | None:
 
 
 def _first(fields: dict[str, Any], names: Sequence[str]) -> Any:
-    values = (Column([name], [fields], list(fields))(fields) for name in in_metadata(names))
+    values = (Column([name], [fields])(fields) for name in in_metadata(names))
     return next(filter(None, map(_decoded, values)), None)
 
 
