@@ -52,12 +52,13 @@ def live_bytes() -> int:
     return sum(storages(tensors + grads).values())
 
 
-def state_per_weight(stage: int, device: torch.device) -> float:
+def state_per_weight(stage: int, device: torch.device, kept: list[ZeroModel]) -> float:
     """Between two micro-batches of the second step, less DeepSpeed's buckets of a fixed size."""
     before, model = live_bytes(), build((8, 256, 1024, 2, 1), 4096).to(device)
     weights, ids = model.num_parameters(), torch.arange(8, device=device)[None]
     buckets = {"zero_optimization": {"reduce_bucket_size": 1000}}
     zero = ZeroModel(model, TrainConfig(zero_stage=stage, deepspeed=buckets), torch.bfloat16)
+    kept.append(zero)  # freed during a later count, it would be taken off that one
     for last in (True, False):
         zero.expect_backward(last)
         zero.backward(zero(ids).logits.float().square().mean())
@@ -100,7 +101,8 @@ def worked_out(plan: Plan, kept: float) -> list[str]:
 if __name__ == "__main__":
     cluster = join_cluster()
     with library_output_to(None):
-        states = {stage: state_per_weight(stage, cluster.device) for stage in (1, 2, 3)}
+        models: list[ZeroModel] = []
+        states = {stage: state_per_weight(stage, cluster.device, models) for stage in (1, 2, 3)}
     if cluster.rank == 0:
         for stage, found in states.items():
             print(

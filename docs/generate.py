@@ -7,7 +7,7 @@ from pathlib import Path
 
 from pydantic_core import to_jsonable_python
 
-from glassloop.configs.loader import settings
+from glassloop.configs.loader import RECIPES, describe, settings
 from glassloop.metrics import validation
 from glassloop.metrics.diagnosis.rules import RULES
 from glassloop.metrics.families import FAMILIES, METRICS
@@ -19,9 +19,9 @@ CONFIGURATION = """\
 glassloop train [CONFIG] [key=value ...]
 ```
 
-CONFIG is a YAML file or a [recipe](methods.md#recipes), and starts from the defaults below.
-Without one, the `quickstart` recipe is the start. `model.name`, `data.train` and `reward.name`
-are enough to train. Paths are relative to the working folder.
+CONFIG is a YAML file or a [recipe](recipes.md), and starts from the defaults below, or from those
+that it `extends`. Without one, the `quickstart` recipe is the start. `model.name`, `data.train`
+and `reward.name` are enough to train. Paths are relative to the working folder.
 
 A value after `=` is YAML 1.2: `data.train=[a.jsonl,b.parquet]` is a list, `data.eval=null` turns
 validation off, `1e-6` is a number and `off` is text. `--dry-run` checks the config, the data and
@@ -52,6 +52,22 @@ number from the reward; length penalties do not apply. A source's `acc/mean@n`, 
 """
 
 
+RECIPE_USE = """\
+```sh
+glassloop recipes                     # this list
+glassloop recipes lora > mine.yaml    # a copy to change
+glassloop train mine.yaml --dry-run
+```
+
+A file can start from others, as in `extends: [gsm8k_grpo, dapo]`. Each is a recipe or a path from
+that file's folder. Later ones win key by key, then the file's own keys, then the command line's.
+
+The tests run every recipe for a step, with a tiny model and local data. The settings of those for
+GPUs are untuned starting points, and their models and data sets have not been downloaded.
+[Performance](performance.md#what-the-recipes-learn) has what the small ones learn.
+"""
+
+
 def table(header: list[str], rows: Iterable[list[str]]) -> str:
     lines = [header, ["---"] * len(header), *rows]
     return "".join(f"| {' | '.join(cells)} |\n" for cells in lines)
@@ -68,6 +84,11 @@ def configuration() -> Iterator[str]:
             shown = f"`{default.strip(chr(34))}`" if default else "required"
             rows.append([f"`{key}`", shown, f"{field.description}{options}"])
         yield from (f"## {section}\n", table(["Key", "Default", "Meaning"], rows))
+
+
+def recipes() -> Iterator[str]:
+    yield from ("# Recipes\n", NOTICE.format("glassloop/configs/recipes/"), RECIPE_USE)
+    yield table(["Recipe", "What it does", "Hardware"], ([f"`{r}`", *describe(r)] for r in RECIPES))
 
 
 def metrics() -> Iterator[str]:
@@ -104,5 +125,5 @@ def rules() -> Iterator[str]:
 
 
 if __name__ == "__main__":
-    for page in (configuration, metrics, rules):
+    for page in (configuration, recipes, metrics, rules):
         Path(__file__).with_name(f"{page.__name__}.md").write_text("\n".join(page()))

@@ -1,4 +1,4 @@
-"""A small, fast GRPO trainer for language models.
+"""A small, fast GRPO and distillation trainer for language models.
 
 The names in `__all__`, here and in `glassloop.metrics`, are the public Python interface.
 """
@@ -9,9 +9,12 @@ __version__ = "0.1.0"
 
 _EXPORTS = {
     "Config": ".configs.schema",
+    "Finding": ".metrics.diagnosis.finding",
+    "ToolEnv": ".rollout.envs.tools",
     "UserError": ".errors",
     "evaluate": ".trainer.launch",
     "load_config": ".configs.loader",
+    "rule": ".metrics.diagnosis.finding",
     "train": ".trainer.launch",
 }
 __all__ = list(_EXPORTS)

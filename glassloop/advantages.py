@@ -1,10 +1,16 @@
 """From grades to rewards, and from a group's rewards to advantages."""
 
-from collections.abc import Sequence
+import math
+import reprlib
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from statistics import fmean, stdev
+from typing import Any
 
 from glassloop.configs.schema import Config
+from glassloop.errors import UserError
 from glassloop.trajectory import Group, Trajectory
+from glassloop.user_code import load_hook
 
 
 def group_advantages(rewards: Sequence[float | None], normalize: bool) -> list[float]:
@@ -28,9 +34,33 @@ def has_signal(group: Group) -> bool:
 
 def assign_advantages(group: Group, config: Config) -> None:
     rewards = [_reward(trajectory, config) for trajectory in group.trajectories]
-    advantages = group_advantages(rewards, config.objective.normalize_advantages)
+    if estimator := own_estimator(config):
+        advantages = _estimated(estimator, rewards, group)
+    else:
+        advantages = group_advantages(rewards, config.objective.normalize_advantages)
     for trajectory, reward, advantage in zip(group.trajectories, rewards, advantages, strict=True):
         trajectory.reward, trajectory.advantage = reward, advantage
+
+
+def own_estimator(config: Config) -> Callable[..., Any] | None:
+    name = config.objective.advantage
+    return load_hook(name, "objective.advantage", "rewards", "trajectories") if name else None
+
+
+def _estimated(
+    estimator: Callable[..., Any], rewards: Sequence[float | None], group: Group
+) -> list[float]:
+    """It sees only the samples that have a reward. The others get 0."""
+    known = [i for i, reward in enumerate(rewards) if reward is not None]
+    given = known and estimator([rewards[i] for i in known], [group.trajectories[i] for i in known])
+    with suppress(TypeError, ValueError):
+        found = dict(zip(known, map(float, given), strict=True))
+        if all(map(math.isfinite, found.values())):
+            return [found.get(i, 0.0) for i in range(len(rewards))]
+    raise UserError(
+        f"objective.advantage gave {reprlib.repr(given)} for the rewards {rewards}. "
+        f"Return a finite number for each of the {len(known)} that it is given."
+    )
 
 
 def _reward(trajectory: Trajectory, config: Config) -> float | None:

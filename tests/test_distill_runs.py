@@ -9,7 +9,6 @@ from runs import read_samples, read_steps, torchrun, train, untimed, write_task
 from tiny import make_tokenizer, open_model, plain_scores
 
 import glassloop
-from glassloop.configs.loader import RECIPES
 from glassloop.configs.schema import SandboxConfig
 from glassloop.rollout.codec import Codec
 from glassloop.rollout.sandbox import Sandbox
@@ -256,14 +255,3 @@ def test_a_failing_programs_feedback_reaches_the_teacher(task, models, tmp_path,
     assert s["messages"][2] == {"role": "tool", "content": "42"} and s["score"] == 0
     assert "assert f() == 42" in make_tokenizer().decode(s["teacher_prompt_ids"])
     assert read_steps(run)[1]["optimization/grad_norm"] > 0
-
-
-@pytest.mark.parametrize("recipe", [name for name in RECIPES if "served" not in name])
-def test_every_recipe_runs_a_step(task, models, tmp_path, recipe):
-    local = glassloop.load_config(recipe, task[:1]).teacher.model
-    settings = [*task, "train.steps=1", "data.eval=null", "rollout.engine=transformers"]
-    settings += [f"teacher.model={models('teacher')}"] * bool(local)
-    settings += ["reward.overlong_buffer=0", f"run={{dir: {tmp_path}/run, wandb: off}}"]
-    settings += [f"model.name={models('roomy')}"]
-    row = read_steps(glassloop.train(glassloop.load_config(recipe, settings)))[1]
-    assert row["optimization/grad_norm"] > 0

@@ -53,10 +53,11 @@ def assert_own_scores(scorer, model, route, samples, backward=False):
     [
         *(
             (kind, Route.SHARED, "")
-            for kind in ("llama", "qwen2", "mistral", "gemma2", "gpt2", "phi", "moe")
+            for kind in ("llama", "qwen2", "qwen3", "mistral", "gemma2", "gpt2", "phi", "moe")
         ),
         ("scaled_head", Route.PLAIN, "head is not a plain linear layer"),
         ("recurrent", Route.ROWS, "conv layers cannot share"),
+        ("delta_net", Route.ROWS, "linear_attention layers cannot share"),
         ("own_attention", Route.ROWS, "do not keep packed samples apart"),
     ],
 )

@@ -16,10 +16,12 @@ import pytest
 import torch
 from plain import gaps
 from runs import read_rows, read_samples, read_steps, torchrun, train, untimed, weights, write_task
+from test_recipes import run_a_step
 from tiny import make_groups, make_tokenizer, open_model, plain_logprobs
 from updates import ADVANTAGES, assert_plain_gradient, start
 
 import glassloop
+from glassloop.configs.loader import RECIPES
 from glassloop.rollout.codec import Codec
 from glassloop.rollout.rewards.grader import Grader
 from glassloop.rollout.vllm_engine import VllmEngine
@@ -260,3 +262,8 @@ def test_the_server_writes_completions_and_a_wider_student_does_not_break_it(
     )
     assert np.isnan(own).any() and np.nanmean(own) < 0 < written.mean()
     assert read_steps(run)[1]["gkd/teacher_student_gap"] == pytest.approx(np.nanmean(own))
+
+
+@pytest.mark.parametrize("recipe", [name for name in RECIPES if "served" in name])
+def test_the_served_recipes_run_a_step(server, models, tmp_path, recipe):
+    run_a_step(recipe, models(), tmp_path, f"teacher.url={server}", "objective.top_k=20")

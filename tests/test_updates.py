@@ -22,7 +22,8 @@ from glassloop.metrics.batch import batch_of
 from glassloop.metrics.families import METRICS
 from glassloop.metrics.metric import evaluate
 from glassloop.metrics.splits import Categories
-from glassloop.trainer.checkpoints import export, save_checkpoint, save_model
+from glassloop.trainer.checkpoints import save_checkpoint, save_model
+from glassloop.trainer.export import export
 from glassloop.trainer.state import State
 
 pytestmark = pytest.mark.slow

@@ -35,6 +35,17 @@ KINDS = {
     "llama": ("llama", {"attention_dropout": 0.1}),
     "untied": ("llama", {"tie_word_embeddings": False}),
     "qwen2": ("qwen2", {"use_sliding_window": True, "sliding_window": 5, "max_window_layers": 1}),
+    "qwen3": ("qwen3", {}),
+    "gemma3": (
+        "gemma3_text",
+        {"sliding_window": 4, "layer_types": ["sliding_attention", "full_attention"]},
+    ),
+    "delta_net": (
+        "qwen3_next",
+        {"layer_types": ["linear_attention", "full_attention"], "mlp_only_layers": [0, 1]}
+        | {"linear_num_key_heads": 2, "linear_num_value_heads": 2, "num_experts": 2}
+        | {"linear_key_head_dim": 32, "linear_value_head_dim": 32},
+    ),
     "mistral": ("mistral", {"sliding_window": 6}),
     "gemma2": (
         "gemma2",

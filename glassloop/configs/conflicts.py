@@ -25,6 +25,8 @@ def conflicts(config: "Config") -> Iterator[str]:
             f"reward.overlong_buffer ({config.reward.overlong_buffer}) to at most "
             f"rollout.{key} ({rollout.response_limit()})."
         )
+    if config.model.lora_targets and not config.model.lora_rank:
+        yield "model.lora_targets has no effect on full weights: set model.lora_rank, such as 16."
     if config.run.resume is True and config.run.dir is None:
         yield "run.resume=true needs the folder to go on in: set run.dir."
     if rollout.env == "retry" and not config.has_reward:

@@ -70,7 +70,9 @@ for _tag, _pattern in {
 
 def load_config(source: str | Path | None = None, overrides: Iterable[str] = ()) -> Config:
     """Read a YAML file or a shipped recipe (None: the defaults), then apply `key=value` texts."""
-    tree = {} if source is None else _read(source)
+    tree: dict[str, Any] = {}
+    if source is not None:
+        _read(_find(source, None), tree, [])
     for override in overrides:
         key, equals, value = override.partition("=")
         if not (key and equals):
@@ -92,15 +94,29 @@ def dump_config(config: Config) -> str:
     return yaml.dump(tree, Dumper=_Dumper, sort_keys=False)
 
 
-def _read(source: str | Path) -> dict[str, Any]:
-    path = Path(source).expanduser()
-    if not path.is_file():
-        if str(source) not in RECIPES:
-            raise UserError(
-                f"There is no config file or recipe '{source}'.{did_you_mean(str(source), RECIPES)}"
-                f" Name a YAML file, or one of: {', '.join(RECIPES)}."
-            )
-        path = RECIPES[str(source)]
+def describe(recipe: str) -> list[str]:
+    """A recipe's first two lines: what it does, and its hardware."""
+    return [line.removeprefix("# ") for line in RECIPES[recipe].read_text("utf-8").split("\n")[:2]]
+
+
+def _find(source: str | Path, extender: Path | None) -> Path:
+    """A file that another extends is looked for beside that one."""
+    path = Path(extender.parent if extender else "", Path(source).expanduser())
+    if path.is_file():
+        return path
+    if str(source) not in RECIPES:
+        raise UserError(
+            f"There is no config file or recipe '{source}'.{did_you_mean(str(source), RECIPES)} "
+            "Name a YAML file, or one that `glassloop recipes` lists."
+        )
+    return RECIPES[str(source)]
+
+
+def _read(path: Path, tree: dict[str, Any], seen: list[Path]) -> None:
+    """Add the file's settings to the tree, after those of any that it extends."""
+    seen.append(path)
+    if len(seen) > MAX_DEPTH:
+        raise UserError(f"{path} extends itself, or over {MAX_DEPTH} files. Remove its `extends`.")
     try:
         data = path.read_bytes()
         text = data.decode("utf-8-sig")
@@ -113,11 +129,12 @@ def _read(source: str | Path) -> dict[str, Any]:
         raise UserError(f"{path} must hold sections such as 'model:' and 'data:'.")
     if content.pop("format_version", FORMAT_VERSION) != FORMAT_VERSION:
         raise UserError(f"{path} was written by a newer glassloop. Upgrade to read it.")
-    tree: dict[str, Any] = {}
+    bases = content.pop("extends", None) or []
+    for base in bases if isinstance(bases, list) else [bases]:
+        _read(_find(f"{base!s:.255}", path), tree, seen)
     for key, value in content.items():
         if value is not None or key not in Config.model_fields:  # a section may be left empty
             _assign(tree, str(key).split("."), value)
-    return tree
 
 
 def _parse(text: str, what: str, fix: str) -> Any:

@@ -48,6 +48,12 @@ class ModelConfig(Section):
     """`auto` is bfloat16 on a GPU and float32 on a CPU. Master weights are always float32."""
     trust_remote_code: bool = False
     """Run Python code that comes with the model."""
+    lora_rank: int = Field(0, ge=0)
+    """Train [LoRA](models.md#lora) adapters of this rank. 0: the full weights."""
+    lora_alpha: float = Field(32.0, gt=0)
+    """An adapter's output is multiplied by this over the rank."""
+    lora_targets: Names = []
+    """The layers that get one, such as `[q_proj, v_proj]`. Unset: all linear ones but the head."""
 
 
 class DataConfig(Section):
@@ -179,6 +185,10 @@ class ObjectiveConfig(Section):
     """The weight of the entropy bonus."""
     normalize_advantages: bool = True
     """Divide advantages by the group's standard deviation. Dr. GRPO does not."""
+    advantage: Name | None = None
+    """`path.py:callable`: [your own estimator](extending.md#advantages), in place of GRPO's."""
+    policy_loss: Name | None = None
+    """`path.py:callable`: [your own loss](extending.md#a-policy-loss), in place of the clipped."""
     aggregation: Literal["token_mean", "sequence_mean", "fixed_length"] = "token_mean"
     """Average over tokens, over sequences, or over samples x the longest allowed response."""
     ratio: Literal["token", "sequence"] = "token"
@@ -343,6 +353,10 @@ class MetricsConfig(Section):
     """Samples scored again after a step, for `update_kl`. Unset: 1 in 64, at least 1. 0: none."""
     reference_kl: bool = False
     """Load the starting model and log the KL to it, even with `objective.kl_coef=0`."""
+    custom: Names = []
+    """[Your own metrics](extending.md#a-metric), each as `path.py:callable`."""
+    rules: Names = []
+    """[Your own diagnosis rules](extending.md#a-rule), likewise."""
     report: bool = True
     """Keep `report.html` in the run's folder up to date."""
     table_every: int = Field(10, ge=0)

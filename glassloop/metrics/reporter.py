@@ -18,6 +18,8 @@ from glassloop.files import replace_text
 from glassloop.metrics import display, logbook, sinks, trajectories
 from glassloop.metrics.backlog import Backlog
 from glassloop.metrics.batch import Values, batch_of, column
+from glassloop.metrics.custom import load_measures, measured
+from glassloop.metrics.diagnosis.custom import FINDINGS, load_rules
 from glassloop.metrics.diagnosis.doctor import Doctor
 from glassloop.metrics.families import METRICS
 from glassloop.metrics.metric import evaluate
@@ -52,7 +54,9 @@ class Reporter:
         self._wandb: WandbSink | None = None
         self._tensorboard: sinks.TensorBoardSink | None = None
         self._step_ends: list[float] = []
-        self._doctor, self._report = Doctor(), Refresher(folder, lambda: self._guard("the report"))
+        self._measures = load_measures(config.metrics)
+        self._doctor = Doctor(own=load_rules(config.metrics.rules))
+        self._report = Refresher(folder, lambda: self._guard("the report"))
         self.critical: list[str] = []  # the rules that have turned critical since this start
 
     @contextmanager
@@ -153,7 +157,13 @@ class Reporter:
         if config.rollout.max_refills:
             scores = column([t.grade.score for group in groups for t in group.trajectories])
             batch.step.update(discarded_groups=len(groups) - len(trained), sampled_scores=scores)
-        row = self._log(step, evaluate(METRICS, batch, self._categories, settings.aliases))
+        metrics, samples = list(METRICS), [t for group in trained for t in group.trajectories]
+        for key, measure in self._measures.items():
+            try:
+                metrics.append(measured(key, measure, samples))
+            except Exception as error:
+                self._warn_once(key, f"{key} is left out of step {step}, for {error!r}.")
+        row = self._log(step, evaluate(metrics, batch, self._categories, settings.aliases))
 
         # The pace of the last steps, with any validation and saving between them.
         self._step_ends = [*self._step_ends[-50:], ended]
@@ -186,7 +196,7 @@ class Reporter:
                     if self._wandb:
                         self._wandb.alert(finding)
             text = json.dumps(self._doctor.as_json(), indent=1)
-            replace_text(self._folder / "findings.json", text)
+            replace_text(self._folder / FINDINGS, text)
         if self._config.metrics.report:
             self._report.ask()
 

@@ -5,6 +5,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from glassloop.configs.schema import Config
+from glassloop.dependencies import fix_for
 from glassloop.errors import UserError
 from glassloop.metrics.wandb_sink import wandb_mode
 
@@ -12,7 +13,7 @@ from glassloop.metrics.wandb_sink import wandb_mode
 def check_sinks(config: Config) -> None:
     wandb_mode(config.run)
     if config.metrics.tensorboard and not find_spec("tensorboard"):
-        raise UserError("metrics.tensorboard needs a package. Run: pip install tensorboard")
+        raise UserError(f"metrics.tensorboard needs a package. {fix_for('tensorboard')}")
 
 
 class TensorBoardSink:

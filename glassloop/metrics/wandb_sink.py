@@ -15,6 +15,7 @@ from urllib.parse import urlsplit
 import psutil
 
 from glassloop.configs.schema import Config, RunConfig
+from glassloop.dependencies import fix_for
 from glassloop.errors import UserError
 from glassloop.files import replace_text
 from glassloop.metrics.diagnosis.finding import Finding
@@ -43,7 +44,7 @@ def wandb_mode(run: RunConfig) -> str:
         asked = {"offline": "offline", "disabled": "off"}.get(os.environ.get("WANDB_MODE", ""))
         mode = asked or ("online" if _has_key() else "offline")
     if mode != "off" and not find_spec("wandb"):
-        raise UserError("wandb is not installed. Run `pip install wandb`, or set run.wandb=off.")
+        raise UserError(f"Set run.wandb=off, or install wandb. {fix_for('wandb')}")
     if mode == "online" and not _has_key():
         raise UserError(
             "run.wandb is online, but there is no key. Run `wandb login`, set WANDB_API_KEY, "
@@ -144,5 +145,5 @@ def _bounded(seconds: float) -> Iterator[None]:
 
 def _other_sections() -> list[str]:
     names = [name for metric in METRICS for name in (metric.name, *metric.aliases)]
-    sections = {name.split("/")[0] for name in names} | {"val-core", "val-aux"}
+    sections = {name.split("/")[0] for name in names} | {"val-core", "val-aux", "custom"}
     return sorted(sections.difference(*_AXES.values()))

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property
+from os.path import isfile
 from pathlib import Path
 from typing import Any
 
@@ -29,6 +30,11 @@ def open_tokenizer(name: str, trust: bool, key: str) -> tuple[Any, Any]:
     """A model's config and tokenizer. `key` is the setting that names it."""
     if name.startswith((".", "/")) and not Path(name).is_dir():
         raise UserError(f"There is no folder {name}. Set {key} to a folder or a hub id.")
+    if isfile(f"{name}/adapter_config.json") and not isfile(f"{name}/config.json"):
+        raise UserError(
+            f"{name} holds an adapter, not a model. Set {key} to its run's model/, or to the "
+            "result of `glassloop export CHECKPOINT OUT_DIR`."
+        )
     try:
         return (
             AutoConfig.from_pretrained(name, trust_remote_code=trust),

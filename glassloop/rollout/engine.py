@@ -6,6 +6,7 @@ from importlib.util import find_spec
 from typing import Any, Protocol
 
 from glassloop.configs.schema import RolloutConfig
+from glassloop.dependencies import fix_for
 from glassloop.errors import UserError
 
 ABORTED = "abort"
@@ -63,7 +64,7 @@ def choose_engine(config: RolloutConfig) -> str:
     if (config.engine == "vllm" or config.tensor_parallel > 1) and not installed:
         raise UserError(
             "rollout.engine=vllm and rollout.tensor_parallel need vLLM, which is not installed. "
-            "Run `make install`, or set rollout.engine=transformers."
+            f"Set rollout.engine=transformers, or install it. {fix_for('vllm')}"
         )
     if config.engine == "auto":
         return "vllm" if installed else "transformers"

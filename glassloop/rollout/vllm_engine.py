@@ -10,6 +10,7 @@ import torch
 from transformers.core_model_loading import revert_weight_conversion
 
 from glassloop.configs.schema import Config
+from glassloop.dependencies import fix_for
 from glassloop.errors import UserError, did_you_mean
 from glassloop.rollout.engine import Completion, Request
 
@@ -25,8 +26,10 @@ CPU_BLOCK = 32
 def _import_vllm() -> Any:
     os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"  # weights are copied within this process
     os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
-    import vllm
-
+    try:
+        import vllm
+    except (ImportError, OSError) as error:  # such as a build for another torch or device
+        raise UserError(f"vLLM cannot be imported: {error!s:.300}\n{fix_for('vllm')}") from None
     return vllm
 
 

@@ -3,7 +3,7 @@
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
-from glassloop.configs.loader import RECIPES, load_config
+from glassloop.configs.loader import load_config
 from glassloop.configs.schema import Config
 
 
@@ -12,7 +12,7 @@ def add_config_arguments(parser: ArgumentParser) -> None:
         "settings",
         nargs="*",
         metavar="[CONFIG] key=value",
-        help=f"a YAML file or a recipe ({', '.join(RECIPES)}; default: quickstart), "
+        help="a YAML file or one of `glassloop recipes` (default: quickstart), "
         "then overrides such as train.lr=1e-6",
     )
 

@@ -15,6 +15,7 @@ from glassloop.terminal import printable
 # Each is a module of this package with `add_arguments(parser)` and `run(args)`.
 COMMANDS = {
     "train": "train a model",
+    "recipes": "list the shipped configs, or print one",
     "eval": "run validation alone",
     "grade": "score a file of responses with a reward",
     "export": "turn a checkpoint into a transformers model",
@@ -39,13 +40,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("arguments", nargs=argparse.REMAINDER, help="see glassloop COMMAND --help")
     chosen = parser.parse_args(argv)
 
-    command = import_module(f"glassloop.scripts.{chosen.command}")
-    parser = argparse.ArgumentParser(f"glassloop {chosen.command}", description=command.__doc__)
-    command.add_arguments(parser)
     if isinstance(sys.stdout, io.TextIOWrapper):  # models write more than some locales can show
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        command.run(parser.parse_intermixed_args(chosen.arguments))
+        _run(chosen.command, chosen.arguments)
     except UserError as error:
         print(f"glassloop: error: {printable(redact(str(error)))}", file=sys.stderr)
         return 2
@@ -56,3 +54,18 @@ def main(argv: Sequence[str] | None = None) -> int:
         print("glassloop: interrupted", file=sys.stderr)
         return 130
     return 0
+
+
+def _run(name: str, arguments: list[str]) -> None:
+    try:
+        command = import_module(f"glassloop.scripts.{name}")
+        parser = argparse.ArgumentParser(f"glassloop {name}", description=command.__doc__)
+        command.add_arguments(parser)
+        command.run(parser.parse_intermixed_args(arguments))
+    except ModuleNotFoundError as error:
+        from glassloop.dependencies import fix_for
+
+        module = (error.name or "").partition(".")[0]
+        if not (fix := fix_for(module)):
+            raise
+        raise UserError(f"The package {module} is missing. {fix}") from None

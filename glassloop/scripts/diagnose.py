@@ -8,9 +8,9 @@ from pathlib import Path
 
 from glassloop.errors import UserError
 from glassloop.metrics import logbook
+from glassloop.metrics.diagnosis.custom import load_rules, saved_findings
 from glassloop.metrics.diagnosis.doctor import Doctor
 from glassloop.metrics.diagnosis.history import History
-from glassloop.metrics.diagnosis.rules import RULES
 from glassloop.metrics.diagnosis.signals import Row
 from glassloop.scripts._logs import read_log
 from glassloop.terminal import printable
@@ -22,6 +22,9 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("log", type=Path, metavar="RUN_DIR|FILE")
     parser.add_argument("--json", action="store_true", help="print the findings as JSON")
     parser.add_argument("--run", metavar="NAME", help="which run of an export that holds several")
+    parser.add_argument(
+        "--rule", action="append", default=[], metavar="FILE.py:NAME", help="one of your own, too"
+    )
     parser.add_argument(
         "--batch",
         type=int,
@@ -41,8 +44,11 @@ def run(args: Namespace) -> None:
     else:
         rows = read_log(path, args.run)
         summary = len(rows) == 1
-    doctor = Doctor(History(summary, args.batch and tuple(args.batch))).read(rows)
-    if len(doctor.unjudged) == len(RULES) and not _is_ours(path):
+    history = History(summary, args.batch and tuple(args.batch))
+    doctor = Doctor(history, load_rules(args.rule)).read(rows)
+    if _is_ours(path):
+        doctor.adopt(saved_findings(path.parent))
+    elif len(doctor.unjudged) == len(doctor.rules):
         raise UserError(
             f"{path} has no metric that a rule can judge. Name a run's folder, a wandb summary or "
             "history with verl's, slime's or TRL's keys, or TRL's trainer_state.json."
@@ -51,7 +57,7 @@ def run(args: Namespace) -> None:
 
 
 def describe(doctor: Doctor) -> str:
-    judged = len(RULES) - len(doctor.unjudged)
+    judged = len(doctor.rules) - len(doctor.unjudged)
     parts = [str(finding) for finding in doctor.findings] or [f"No findings from {judged} rules."]
     if doctor.unjudged:
         lacks = (f"\n  {rule}: {reason}" for rule, reason in doctor.unjudged.items())

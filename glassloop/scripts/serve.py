@@ -6,6 +6,7 @@ import sys
 from argparse import ArgumentParser, Namespace
 from importlib.util import find_spec
 
+from glassloop.dependencies import fix_for
 from glassloop.errors import UserError
 
 
@@ -23,7 +24,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(args: Namespace) -> None:
     if not find_spec("vllm"):
-        raise UserError("vLLM is not installed. Run `make install`.")
+        raise UserError(f"vLLM is not installed. {fix_for('vllm')}")
     import torch
 
     # What `vllm serve` runs. That command itself fails under the CPU build's package name.

@@ -17,10 +17,14 @@ from glassloop.trainer.packing import Work
 _PEAKS = {"NVL": 835e12, "H100 PCIe": 756e12, "H100": 989e12, "H200": 989e12, "A100": 312e12}
 
 
-def forward_flops(model: Any) -> Callable[[Work], int]:
-    """A forward pass's FLOPs. Backward costs twice that. Looking up an embedding costs none."""
+def forward_flops(model: Any, trained_only: bool = False) -> Callable[[Work], int]:
+    """A forward pass's FLOPs. Looking up an embedding costs none.
+
+    Backward costs the same, and once more for all but the frozen weights: that is `trained_only`.
+    """
     config = model.config.get_text_config()
-    head = model.get_output_embeddings().weight.numel()
+    weight = model.get_output_embeddings().weight
+    head = weight.numel() if weight.requires_grad or not trained_only else 0
     chosen = getattr(config, "num_experts_per_tok", None) or 1
     layers = sum(
         # transformers stacks a layer's experts in one tensor, and a token visits only some.
@@ -28,6 +32,7 @@ def forward_flops(model: Any) -> Callable[[Work], int]:
         for name, module in model.base_model.named_modules()
         if not isinstance(module, torch.nn.Embedding)
         for parameter in module.parameters(recurse=False)
+        if parameter.requires_grad or not trained_only
     )
     heads = getattr(config, "num_attention_heads", 0)
     width = heads * config.head_dim if getattr(config, "head_dim", None) else config.hidden_size

@@ -138,7 +138,7 @@ class _Sweep:
         states, weight, exact = self._states, self._head.weight, self.columns.dtype
         d_states = torch.empty_like(states)
         d_weight, d_bias = (
-            None if x is None else torch.zeros_like(x, dtype=exact)
+            torch.zeros_like(x, dtype=exact) if x is not None and x.requires_grad else None
             for x in (weight, self._head.bias)
         )
         sloped = tuple(name for name in loss.reads if name in self._names)
@@ -150,10 +150,12 @@ class _Sweep:
                 d_logits.addcmul_(slope, pull[at, None])
             if d_bias is not None:
                 d_bias += d_logits.sum(0, dtype=exact)
-            if weight is None or d_weight is None:
+            if weight is None:
                 d_states[at] = d_logits
                 continue
             torch.mm(d_logits, weight, out=d_states[at])
+            if d_weight is None:  # frozen, under LoRA
+                continue
             if weight.dtype == exact:
                 d_weight.addmm_(d_logits.T, states[at])
             else:

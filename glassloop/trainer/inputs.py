@@ -11,9 +11,13 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from glassloop.advantages import own_estimator
 from glassloop.configs.schema import Config, RewardConfig
 from glassloop.console import Console, library_output_to
+from glassloop.dependencies import mismatches
 from glassloop.errors import UserError
+from glassloop.metrics.custom import load_measures
+from glassloop.metrics.diagnosis.custom import load_rules
 from glassloop.metrics.sinks import check_sinks
 from glassloop.rollout.data.problems import load_problems
 from glassloop.rollout.data.survey import Problems
@@ -62,8 +66,11 @@ class Inputs:
 def open_inputs(config: Config, training: bool) -> Iterator[Inputs]:
     """The quick checks come first: the later ones need seconds of imports."""
     with Console() as console, ExitStack() as stack:
+        for mismatch in mismatches():
+            log.warning(mismatch)
         engine = choose_engine(config.rollout)
         check_sinks(config)
+        _check_hooks(config)
         checkpoint, start = _starting_point(config, training)
         train, held_out = _problems(config, training)
         grader = None
@@ -110,6 +117,16 @@ def open_inputs(config: Config, training: bool) -> Iterator[Inputs]:
         )
 
 
+def _check_hooks(config: Config) -> None:
+    own_estimator(config)
+    load_measures(config.metrics)
+    load_rules(config.metrics.rules)
+    if config.objective.policy_loss:
+        from glassloop.trainer.objectives import chosen_policy_loss
+
+        chosen_policy_loss(config.objective)
+
+
 def _needs_reward(config: Config, training: bool) -> bool:
     objective = config.objective
     distils = objective.distill_weight or not (training and objective.policy_weight)
@@ -152,8 +169,15 @@ def _starting_point(config: Config, training: bool) -> tuple[Path | None, State]
 
 
 def _fixed(config: Config) -> dict[str, Any]:
-    """With others, the position in the data would mean other rows."""
-    return {"run.seed": config.run.seed, "data.shuffle": config.data.shuffle}
+    """With others, the position in the data would mean other rows, or the adapters other things."""
+    model = config.model
+    adapters = {"model.lora_alpha": model.lora_alpha, "model.lora_targets": model.lora_targets}
+    return {
+        "run.seed": config.run.seed,
+        "data.shuffle": config.data.shuffle,
+        "model.lora_rank": model.lora_rank,
+        **(adapters if model.lora_rank else {}),
+    }
 
 
 def _problems(config: Config, training: bool) -> tuple[Problems, Problems]:
@@ -214,7 +238,8 @@ def _warn_of_likely_mistakes(config: Config, train: Problems, held_out: Problems
             "With objective.importance=none, nothing corrects for the older weights that sampled "
             "the tokens which rollout.carry_over keeps."
         )
-    if rollout.samples_per_prompt == 1 and not config.objective.distill_weight:
+    objective = config.objective
+    if rollout.samples_per_prompt == 1 and not (objective.distill_weight or objective.advantage):
         log.warning("A group of one has no advantage: raise rollout.samples_per_prompt to learn.")
     prompted = np.array([bool(problem.prompt) for problem in held_out], bool)
     if seen := np.isin(held_out.hashes[prompted], train.hashes).sum():

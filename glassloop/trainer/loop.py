@@ -7,7 +7,7 @@ from typing import Any
 from glassloop.advantages import assign_advantages
 from glassloop.errors import Halt
 from glassloop.rollout.hints import add_hints
-from glassloop.trainer.checkpoints import save_model
+from glassloop.trainer.checkpoints import save_adapter, save_model
 from glassloop.trainer.clock import Clock
 from glassloop.trainer.collect import Collector, validation_groups
 from glassloop.trainer.hardware import memory_use, peak_flops, profiled
@@ -27,6 +27,8 @@ def train(run: Run, policy: Policy) -> None:
             _train(run, policy, collector, progress)
         except Halt as halt:
             progress.end(halt)
+    if policy.adapted:
+        save_adapter(policy, run.inputs.codec.tokenizer, run.folder / "adapter")
     save_model(policy, run.inputs.codec.tokenizer, run.folder / "model")
     run.reporter.flush()
     log.info(f"The trained model is in {run.folder / 'model'}.")

@@ -43,7 +43,8 @@ class Minibatch:
     def learns_from(self, index: int) -> bool:
         """Whether the sample has a gradient at all."""
         config = self._config.objective
-        pull = config.policy_weight * self._members[index].advantage
+        # A loss of the user's own may have a gradient where the advantage is 0.
+        pull = config.policy_weight and (self._members[index].advantage or config.policy_loss)
         pulled = (pull or config.kl_coef or config.entropy_coef) and self._weights[index].any()
         return bool(pulled or (config.distill_weight and self._distill_weights[index].any()))
 
@@ -90,11 +91,11 @@ class Minibatch:
         config = self._config.objective
         weights = {
             "logprobs": config.policy_weight or config.kl_coef,
-            "entropy": config.entropy_coef,
+            "entropy": config.entropy_coef or config.policy_loss,
             "divergence": config.distill_weight,
         }
         reads = tuple(name for name, weight in weights.items() if weight)
-        by_token = "sequence" not in (config.ratio, config.importance)
+        by_token = "sequence" not in (config.ratio, config.importance) and not config.policy_loss
         return Loss(lambda columns: terms(columns)["loss"], reads, by_token)
 
     def _token_weights(self, included: set[int]) -> dict[int, np.ndarray]:

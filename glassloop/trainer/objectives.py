@@ -3,13 +3,15 @@
 A tensor has one entry for each response token of a micro-batch, sample after sample.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from glassloop.configs.schema import ObjectiveConfig
+from glassloop.errors import UserError
+from glassloop.user_code import load_hook
 
 MAX_LOG_RATIO = 20.0  # keeps exp() finite
 
@@ -34,7 +36,13 @@ class Tokens:
 
 def token_losses(tokens: Tokens, config: ObjectiveConfig) -> dict[str, Tensor]:
     """`loss` and its parts without their coefficients, not yet weighted."""
-    policy = policy_loss(tokens, config) * importance_weights(tokens, config)
+    policy = chosen_policy_loss(config)(tokens, config)
+    if getattr(policy, "shape", None) != tokens.mask.shape:  # a mean would broadcast in silence
+        raise UserError(
+            "objective.policy_loss must return a tensor with a loss for each token, as "
+            "tokens.logprobs has. objective.aggregation takes the mean."
+        )
+    policy = policy * importance_weights(tokens, config)
     terms = {"pg_loss": policy, "entropy_loss": tokens.entropy}
     loss = config.policy_weight * policy
     if config.entropy_coef:
@@ -43,6 +51,11 @@ def token_losses(tokens: Tokens, config: ObjectiveConfig) -> dict[str, Tensor]:
         terms["kl_loss"] = kl_estimate(tokens.logprobs, tokens.ref_logprobs, config.kl_estimator)
         loss = loss + config.kl_coef * terms["kl_loss"]
     return terms | {"loss": loss}
+
+
+def chosen_policy_loss(config: ObjectiveConfig) -> Callable[[Tokens, ObjectiveConfig], Tensor]:
+    name = config.policy_loss
+    return load_hook(name, "objective.policy_loss", "tokens", "config") if name else policy_loss
 
 
 def policy_loss(tokens: Tokens, config: ObjectiveConfig) -> Tensor:

@@ -1,20 +1,19 @@
 """The model being trained, on the fastest route that it allows, with its reference and teacher."""
 
-import hashlib
 import logging
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from glassloop.configs.schema import Config
+from glassloop.trainer import lora
 from glassloop.trainer.cluster import Cluster
 from glassloop.trainer.hardware import forward_flops
-from glassloop.trainer.passes import Passes
+from glassloop.trainer.passes import Model, Passes
 from glassloop.trainer.probe import take_best_route
-from glassloop.trainer.scorer import Scorer, load_model, loading_device
+from glassloop.trainer.scorer import Scorer, identity, load_model, loading_device
 from glassloop.trainer.teachers.average import AverageTeacher
 from glassloop.trainer.teachers.base import Teacher
 from glassloop.trainer.teachers.checks import Served
@@ -36,7 +35,11 @@ class Policy:
         scorer = self._load()
         self.model = scorer.model
         # A checkpoint holds neither the reference nor the tokenizer that the run goes on with.
-        self.fixed = {"model.dtype": config.model.dtype, "model.name": _identity(self.model)}
+        self.fixed = {"model.dtype": config.model.dtype, "model.name": identity(self.model)}
+        self.adapted = bool(config.model.lora_rank)
+        if self.adapted:
+            lora.add_adapters(self.model, config)
+            self._log_adapters()
         route = take_best_route(scorer, tokenizer, cluster, config.train)
         log.info(f"Training on the {route}.")
         self.route = scorer.route
@@ -54,17 +57,15 @@ class Policy:
             self.teacher = kind(config, cluster, tokenizer)
 
         self.flops = forward_flops(self.model)
+        self.trained_flops = forward_flops(self.model, trained_only=True)
         self.zero = ZeroModel(scorer, config.train, self.model.dtype)
         self.passes = Passes(cluster, config.train.micro_batch_tokens, self.route.shares_prompts)
-        self.reference = None
-        if config.objective.kl_coef or config.metrics.reference_kl:
-            reference = self._load()
-            reference.take(self.route)
-            reference.set_compiled(scorer.compiled)
-            self.reference = FrozenModel(reference, config.train)
+        needs_reference = config.objective.kl_coef or config.metrics.reference_kl
+        self.reference = self._reference(scorer.compiled) if needs_reference else None
 
     def weights(self) -> Iterator[tuple[str, Tensor]]:
-        return self.zero.weights(self.model)
+        """As the plain model has them: any adapters are merged in."""
+        return lora.merged(self.model, self.zero.weights(self.model))
 
     def save(self, folder: Path) -> None:
         self.zero.save(folder)
@@ -76,13 +77,18 @@ class Policy:
         if isinstance(self.teacher, AverageTeacher):
             self.teacher.load(folder)
 
+    def _reference(self, compiled: bool) -> Model:
+        if self.adapted:
+            return lora.without_adapters(self.zero, self.model)
+        reference = self._load()
+        reference.take(self.route)
+        reference.set_compiled(compiled)
+        return FrozenModel(reference, self.config.train)
+
+    def _log_adapters(self) -> None:
+        trained, total = (self.model.num_parameters(only_trainable=x) for x in (True, False))
+        log.info(f"LoRA trains {trained:,} of {total:,} weights.")
+
     def _load(self) -> Scorer:
         model = load_model(self.config.model, loading_device(self.config, self.cluster.device))
         return Scorer(model, self.config.rollout.temperature, self.config.train.head_chunk_tokens)
-
-
-def _identity(model: Any) -> str:
-    """From a little of each weight, so that the model may move or be renamed."""
-    starts = [weight.detach().flatten()[:64].bfloat16().cpu() for weight in model.parameters()]
-    digest = hashlib.blake2b(torch.cat(starts).float().numpy().tobytes(), digest_size=6)
-    return f"weights with hash {digest.hexdigest()}"

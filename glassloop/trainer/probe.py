@@ -94,7 +94,12 @@ def _with_leak_check(scorer: Scorer, route: Route, groups: list[Row]) -> tuple[T
     embedded: list[Tensor] = []
     embedding, first = scorer.model.get_input_embeddings(), groups[0][0]
     later = Loss(lambda columns: columns["logprobs"][len(first.response_ids) :].sum())
-    with embedding.register_forward_hook(lambda _, __, output: embedded.append(output)):
+
+    def watch(_: Any, __: Any, output: Tensor) -> Tensor:
+        embedded.append(output.detach().requires_grad_())  # under LoRA it has no gradient itself
+        return embedded[-1].clone()
+
+    with embedding.register_forward_hook(watch):
         logprobs, loss = _logprobs(scorer, route, groups, later)
     (gradient,) = torch.autograd.grad(loss, embedded[0])
     return logprobs, bool(gradient[0, len(first.prompt_ids) :][: first.fed].any())

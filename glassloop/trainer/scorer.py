@@ -1,5 +1,6 @@
 """A transformers model as a function from a micro-batch to log-probs and entropies."""
 
+import hashlib
 from enum import Enum
 from functools import cache, partial
 from typing import Any
@@ -67,6 +68,13 @@ def load_model(config: ModelConfig, device: torch.device, key: str = "model.name
     if getattr(model.config.get_text_config(), "attn_logit_softcapping", None):
         model.set_attn_implementation("eager")  # transformers' SDPA ignores the cap
     return model.to(device).eval()
+
+
+def identity(model: Any) -> str:
+    """From a little of each weight, so that the model may move or be renamed."""
+    starts = [weight.detach().flatten()[:64].bfloat16().cpu() for weight in model.parameters()]
+    digest = hashlib.blake2b(torch.cat(starts).float().numpy().tobytes(), digest_size=6)
+    return f"weights with hash {digest.hexdigest()}"
 
 
 class Scorer(nn.Module):

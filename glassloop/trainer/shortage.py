@@ -66,6 +66,7 @@ def _remedies(config: Config, sampling: bool) -> Iterator[str]:
         yield from [f"rollout.sleep=true, or {share}"] * (not rollout.sleep)
     yield from ["train.zero_stage=3, on several ranks"] * (train.zero_stage < 3)
     yield from ["train.offload_optimizer=true"] * (not train.offload_optimizer)
+    yield from ["model.lora_rank=16"] * (not config.model.lora_rank)
     if teacher.kind in ("local", "self") and not teacher.offload:
         yield "teacher.offload=true"
     yield f"a lower rollout.max_new_tokens (now {rollout.max_new_tokens}) or data.max_prompt_tokens"

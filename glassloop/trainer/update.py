@@ -148,7 +148,8 @@ class _Step:
             if teacher and index in self.taught:
                 tokens |= {name: found[name] for name in TEACHER_COLUMNS}
             self.ranks[index] = scores.rank[index]
-        flops = self.policy.flops(scores.work) * (3 if learn else 1)
+        flops = self.policy.flops(scores.work)
+        flops += flops + self.policy.trained_flops(scores.work) if learn else 0
         flops += teacher.flops(scores.work) if teacher else 0
         self.totals["training_flops" if learn else "scoring_flops"] += flops
         if minibatch:  # each sample is in one such pass

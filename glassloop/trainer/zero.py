@@ -75,10 +75,14 @@ class ZeroModel:
             {"params": [p for p in parameters if p.ndim > 1], "weight_decay": config.weight_decay},
             {"params": [p for p in parameters if p.ndim <= 1], "weight_decay": 0.0},
         ]
+        groups = [group for group in groups if group["params"]]  # adapters are all matrices
+        self._partly_frozen = len(parameters) < len(list(module.parameters()))
         optimizer = torch.optim.AdamW(groups, config.lr, config.betas, config.eps, fused=True)
         settings = deepspeed_config(config, dtype)
         if config.zero_stage == 3:
             _shard(module, settings)
+        if self._partly_frozen:
+            module.register_state_dict_post_hook(_drop_frozen)
         self.engine, *_ = deepspeed.initialize(model=module, optimizer=optimizer, config=settings)
         self.parameter_groups = len(optimizer.param_groups)
 
@@ -117,13 +121,17 @@ class ZeroModel:
         yield from _stored_buffers(module)
 
     def master_weights(self, module: nn.Module) -> Iterator[tuple[str, Tensor]]:
-        """The same in float32, from the optimizer's shards."""
+        """Those that are trained, in float32, from the optimizer's shards."""
         for name, parameter in module.named_parameters():
-            yield name, deepspeed.utils.safe_get_full_fp32_param(parameter)
-        yield from _stored_buffers(module)
+            if parameter.requires_grad:
+                yield name, deepspeed.utils.safe_get_full_fp32_param(parameter)
+        if not self._partly_frozen:
+            yield from _stored_buffers(module)
 
     def save(self, folder: Path) -> None:
-        self.engine.save_checkpoint(str(folder), tag=_TAG, save_latest=False)
+        self.engine.save_checkpoint(
+            str(folder), tag=_TAG, save_latest=False, exclude_frozen_parameters=self._partly_frozen
+        )
         for converter in folder.glob("zero_to_*.py"):  # the model beside them is their result
             converter.unlink(missing_ok=True)
 
@@ -132,7 +140,8 @@ class ZeroModel:
         keys = "betas", "eps", "weight_decay"
         settings = [{key: g[key] for key in keys} for g in self.engine.optimizer.param_groups]
         try:
-            if self.engine.load_checkpoint(str(folder), tag=_TAG)[0] is None:
+            strict = not self._partly_frozen
+            if self.engine.load_checkpoint(str(folder), _TAG, strict)[0] is None:
                 raise FileNotFoundError("DeepSpeed's files are missing")
         except Exception as error:  # damage and a foreign model show up as errors of any type
             raise UserError(
@@ -155,6 +164,13 @@ def _shard(module: nn.Module, settings: dict[str, Any]) -> None:
     )
     for buffer in module.buffers():
         buffer.data = buffer.data.to(deepspeed.get_accelerator().current_device_name())
+
+
+def _drop_frozen(module: nn.Module, state: dict[str, Any], prefix: str, _: Any) -> None:
+    """DeepSpeed would still save a frozen weight under its second name, as a tied head has."""
+    for name, parameter in module.named_parameters(remove_duplicate=False):
+        if not parameter.requires_grad:
+            state.pop(prefix + name, None)
 
 
 def _stored_buffers(module: nn.Module) -> list[tuple[str, Tensor]]:

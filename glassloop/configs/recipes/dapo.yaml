@@ -1,4 +1,5 @@
-# DAPO (arXiv:2503.14476). Add model.name, data.train and reward.name.
+# DAPO (arXiv:2503.14476): a higher upper clip, refills and a length penalty.
+# A method alone, for any hardware: add model.name, data.train and reward.name.
 rollout:
   max_new_tokens: 1024
   max_refills: 4

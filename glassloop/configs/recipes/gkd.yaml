@@ -1,4 +1,5 @@
-# On-policy distillation on 2 CPU cores: SmolLM2-360M teaches 135M. Add data.train and data.eval.
+# On-policy distillation: SmolLM2-360M teaches 135M. Add data.train and data.eval.
+# For 2 CPU cores, where it has been run.
 # The rows need prompts alone. With reward.name, rewards are logged too.
 model:
   name: HuggingFaceTB/SmolLM2-135M-Instruct

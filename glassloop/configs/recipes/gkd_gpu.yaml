@@ -1,4 +1,5 @@
-# On-policy distillation for one 80 GB GPU; not yet run at this size. Add data.train.
+# On-policy distillation: Qwen3-8B teaches Qwen3-1.7B. Add data.train.
+# For one 80 GB GPU. Not yet run at this size.
 model:
   name: Qwen/Qwen3-1.7B
 teacher:

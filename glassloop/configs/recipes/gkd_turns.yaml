@@ -1,4 +1,5 @@
-# Distillation over two turns on 2 CPU cores: a wrong answer to the built-in task gets another try.
+# Distillation over two turns: a wrong answer to the built-in task gets another try.
+# For 2 CPU cores, where it has been run.
 model:
   name: HuggingFaceTB/SmolLM2-135M-Instruct
 teacher:

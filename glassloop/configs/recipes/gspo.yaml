@@ -1,5 +1,5 @@
 # GSPO (arXiv:2507.18071): one ratio for each sequence, and so a much narrower clip.
-# Add model.name, data.train and reward.name.
+# A method alone, for any hardware: add model.name, data.train and reward.name.
 objective:
   ratio: sequence
   aggregation: sequence_mean

@@ -1,4 +1,5 @@
-# GRPO on a built-in task with three kinds of question. A few minutes on 2 CPU cores.
+# GRPO on a built-in task with three kinds of question.
+# For 2 CPU cores, where it has been run.
 model:
   name: HuggingFaceTB/SmolLM2-135M-Instruct
 data:

@@ -1,4 +1,5 @@
-# SDPO for eight 80 GB GPUs; not yet run at this size. Add data.train and reward.name.
+# Self-distillation (SDPO) of Qwen3-8B. Add data.train and reward.name.
+# For eight 80 GB GPUs. Not yet run at this size.
 # With reward.name=code, the teacher also sees why a program failed.
 model:
   name: Qwen/Qwen3-8B

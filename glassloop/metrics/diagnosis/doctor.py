@@ -1,14 +1,17 @@
 """Runs the rules as rows arrive, live or from a log, and keeps each finding once."""
 
+import logging
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import asdict, replace
 from typing import Any
 
-from glassloop.metrics.diagnosis.finding import Finding
+from glassloop.metrics.diagnosis.finding import Finding, Rule
 from glassloop.metrics.diagnosis.history import History
 from glassloop.metrics.diagnosis.rules import RULES
 from glassloop.metrics.diagnosis.signals import SIGNALS, Row
+
+log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
 _FAMILY_KEYS = {
@@ -19,9 +22,13 @@ _FAMILY_KEYS = {
 
 
 class Doctor:
-    def __init__(self, history: History | None = None) -> None:
-        self._history = history or History()
+    def __init__(self, history: History | None = None, own: Sequence[Rule] = ()) -> None:
+        self._history, self._own = history or History(), list(own)
+        self._history.keys = {key for rule in own for key in " ".join(rule.needs).split()}
+        self._history.keys -= SIGNALS.keys()
+        self.rules = [*RULES, *own]
         self._found: dict[tuple[str, str], Finding] = {}
+        self._failed: dict[str, str] = {}
         self._steps: set[int] = set()
 
     def see(self, step: int, row: Row) -> list[Finding]:
@@ -29,8 +36,8 @@ class Doctor:
         self._history.add(step, row)
         self._steps.add(step)
         news = []
-        for rule in RULES:
-            for finding in rule.judge(self._history) if rule.applies(self._history) else ():
+        for rule in self.rules:
+            for finding in self._judge(rule) if rule.applies(self._history) else ():
                 known = self._found.get((rule.name, finding.subject))
                 if known is None or finding.gravity > known.gravity:
                     finite = {key: n for key, n in finding.evidence.items() if math.isfinite(n)}
@@ -47,6 +54,24 @@ class Doctor:
             self.see(int(row["step"]), row)
         return self
 
+    def adopt(self, findings: Iterable[Finding]) -> "Doctor":
+        """Those of rules that are not at hand."""
+        names = {rule.name for rule in self.rules}
+        self._found |= {(f.rule, f.subject): f for f in findings if f.rule not in names}
+        return self
+
+    def _judge(self, rule: Rule) -> Iterable[Finding]:
+        if rule not in self._own:
+            return rule(self._history)
+        try:  # a mistake in the user's rule must not silence the others
+            ready = len(self._steps) >= rule.steps
+            return [_plain(finding) for finding in (ready and rule(self._history)) or ()]
+        except Exception as error:
+            if rule.name not in self._failed:
+                self._failed[rule.name] = f"it raised {type(error).__name__}: {error}"
+                log.warning(f"The rule {rule.name} failed: {self._failed[rule.name]}")
+            return ()
+
     @property
     def findings(self) -> list[Finding]:
         """The gravest first, and then by step: an early fault is often a later one's cause."""
@@ -55,11 +80,11 @@ class Doctor:
     @property
     def unjudged(self) -> dict[str, str]:
         """What each rule lacks that could not be judged."""
-        lacks = {}
-        for rule in RULES:
+        lacks = dict(self._failed)
+        for rule in self.rules:
             if not rule.applies(self._history):
                 absent = (name for name in rule.needs[0].split() if not self._history.has(name))
-                keys = (_FAMILY_KEYS.get(name) or SIGNALS[name][0] for name in absent)
+                keys = (_FAMILY_KEYS.get(name) or SIGNALS.get(name, [name])[0] for name in absent)
                 lacks[rule.name] = f"no key such as {' or '.join(keys)}"
             elif len(self._steps) < rule.steps:
                 lacks[rule.name] = f"fewer than {rule.steps} steps"
@@ -69,3 +94,8 @@ class Doctor:
     def as_json(self) -> dict[str, Any]:
         findings = [asdict(finding) for finding in self.findings]
         return {"format_version": FORMAT_VERSION, "findings": findings, "unjudged": self.unjudged}
+
+
+def _plain(finding: Finding) -> Finding:
+    """numpy's numbers cannot be saved as JSON."""
+    return replace(finding, evidence={key: float(n) for key, n in finding.evidence.items()})

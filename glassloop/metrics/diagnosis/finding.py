@@ -23,6 +23,10 @@ class Finding:
     rule: str = ""
     step: int = 0
 
+    def __post_init__(self) -> None:
+        if self.severity not in SEVERITIES:
+            raise ValueError(f"the severity is {self.severity!r}, not {', '.join(SEVERITIES)}")
+
     @property
     def gravity(self) -> int:
         return SEVERITIES.index(self.severity)
@@ -50,11 +54,17 @@ class Rule:
     def name(self) -> str:
         return self.judge.__name__
 
+    def __call__(self, history: History) -> Iterator[Finding]:
+        return self.judge(history)
+
     def applies(self, history: History) -> bool:
         return any(all(map(history.has, signals.split())) for signals in self.needs)
 
 
 def rule(*needs: str, steps: int = 1) -> Callable[[Judge], Rule]:
+    """Declares a generator of findings, with the signals or logged keys that it reads."""
+    if not needs or not all(isinstance(need, str) for need in needs):
+        raise TypeError('name the keys that it reads, as in @rule("reward/raw_reward")')
     return lambda judge: Rule(judge, needs, steps)
 
 

@@ -13,11 +13,13 @@ class History:
     def __init__(self, summary: bool = False, batch: tuple[int, int] | None = None) -> None:
         self.summary, self._batch, self.step = summary, batch, 0
         self.not_finite: dict[str, str] = {}  # the newest row's such signals, with their keys
+        self.keys: set[str] = set()  # that the user's own rules read, as they are logged
         self._series: defaultdict[str, Series] = defaultdict(Series)
 
     def add(self, step: int, row: Row) -> None:
         self.step, self.not_finite = step, {}
-        for name, key, value, trials in read_signals(row, self._batch):
+        as_logged = [(key, key, row[key], 1) for key in self.keys if key in row]
+        for name, key, value, trials in [*read_signals(row, self._batch), *as_logged]:
             if math.isfinite(value) and trials > 0:
                 self._series[name].key = key
                 self._series[name].add(step, value, trials)

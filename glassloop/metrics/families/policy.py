@@ -53,7 +53,7 @@ METRICS = [
            "The whole objective. This and the next four are means over the step's updates.",
            ("train/loss",)),
     Metric("optimization/pg_loss", value, lambda b: b.step.pg_loss,
-           "The clipped, importance-weighted policy loss. Its size says little about progress.",
+           "The importance-weighted policy loss. Its size says little about progress.",
            ("policy_shift/pg_loss", "train/pg_loss")),
     Metric("optimization/entropy_loss", value, lambda b: b.step.entropy_loss,
            "The entropy in the objective, without its coefficient.", ("train/entropy_loss",)),

@@ -100,8 +100,9 @@ METRICS = [
                                   ["update_actor", "old_log_prob"]),
            "The share of the devices' peak that the policy's passes reached. It counts the "
            "work really done: 6 FLOPs for each weight that a trained token meets, and 6 layers "
-           "width len^2; a third without a backward pass. A shared prompt counts once, the head "
-           "on response tokens alone, and embeddings not at all, so it reads lower than verl's. "
+           "width len^2; 4 for a frozen weight, and a third without a backward pass. A shared "
+           "prompt counts once, the head on response tokens alone, and embeddings not at all, so "
+           "it reads lower than verl's. "
            "A local teacher's pass counts too. An unknown peak is measured with a matrix product."),
     Metric("perf/mfu/actor_infer", value,
            lambda b: _utilisation(b, ["scoring_flops"], ["old_log_prob"]),

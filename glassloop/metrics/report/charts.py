@@ -6,6 +6,7 @@ from typing import Any
 from urllib.parse import unquote
 
 from glassloop.metrics import validation
+from glassloop.metrics.custom import SECTION
 from glassloop.metrics.families import distillation, mismatch, policy, responses, rewards, speed
 from glassloop.metrics.splits import THIRDS, TURNS, Split
 from glassloop.terminal import printable
@@ -66,6 +67,7 @@ def _declared() -> dict[str, tuple[str, str, bool]]:
 
 
 _DECLARED = _declared()
+_CUSTOM = "Other", "One of `metrics.custom`.", True
 
 
 def lay_out(keys: Iterable[str]) -> list[dict[str, Any]]:
@@ -104,9 +106,10 @@ def _place(key: str, sources: set[str]) -> tuple[str, str, str, str, str]:
     first, *parts = key.split("/")
     for size in range(len(parts) or 1):
         name = "/".join([first, *parts[size:]])
-        if name in _DECLARED and (not size or _DECLARED[name][2]):
+        own = first == SECTION and size == len(parts) - 1
+        if (found := _CUSTOM if own else _DECLARED.get(name)) and (not size or found[2]):
             kinds = " and ".join(_PARTS.get(part, "category") for part in parts[:size])
-            return name, *_DECLARED[name][:2], ", ".join(map(unquote, parts[:size])), kinds
+            return name, *found[:2], ", ".join(map(unquote, parts[:size])), kinds
     stems = (name for name in _DECLARED if "<" in name and key.startswith(name.partition("<")[0]))
     section, meaning, _ = _DECLARED.get(next(stems, ""), ("Other", "", False))
     return key, section, meaning, "", ""

@@ -11,6 +11,7 @@ import jinja2
 from glassloop.errors import UserError
 from glassloop.files import replace_text
 from glassloop.metrics import logbook
+from glassloop.metrics.diagnosis.custom import saved_findings
 from glassloop.metrics.diagnosis.doctor import Doctor
 from glassloop.metrics.diagnosis.finding import Finding
 from glassloop.metrics.report.charts import SECTIONS, lay_out
@@ -57,6 +58,7 @@ def _read(folder: Path, name: str, runs: int) -> dict[str, Any]:
     for row in logbook.read_rows(logbook.find_log(folder)):
         doctor.see(step := int(row["step"]), row)
         curves.add(step, row)
+    doctor.adopt(saved_findings(folder))
     packed = curves.pack(CURVE_BYTES // runs)
     steps = [finding.step for finding in doctor.findings]
     return {

@@ -17,8 +17,14 @@ SPELLINGS = str.maketrans({"^": "**", "×": "*", "÷": "/", "−": "-", "π": "p
 
 
 def calculator() -> ToolEnv:
-    description = f"Evaluate arithmetic: + - * / // % **, brackets, pi, e, {', '.join(FUNCTIONS)}."
-    return ToolEnv("calculator", description, "expression", "For example (2 + 3) * 4.5", calculate)
+    def calculator(expression: str) -> str:
+        return calculate(expression)
+
+    calculator.__doc__ = (
+        f"Evaluate arithmetic: + - * / // % **, brackets, pi, e, {', '.join(FUNCTIONS)}.\n\n"
+        "Args:\n    expression: For example (2 + 3) * 4.5"
+    )
+    return ToolEnv(calculator)
 
 
 def calculate(expression: str) -> str:

@@ -13,8 +13,8 @@ from glassloop.rollout.envs.python import python
 from glassloop.rollout.envs.retry import Retry
 from glassloop.rollout.rewards.grader import Grader
 from glassloop.rollout.sandbox import Sandbox
-from glassloop.rollout.user_code import load_callable
 from glassloop.trajectory import Problem
+from glassloop.user_code import load_callable
 
 BUILT_IN = ("calculator", "python", "retry")
 
@@ -40,10 +40,11 @@ def load_environments(config: Config, grader: Grader | None) -> Environments | N
     if name is None:
         return None
     if name == "calculator":
-        return Environments(lambda _: calculator())
+        tool = calculator()  # it keeps no state, so episodes share it
+        return Environments(lambda _: tool)
     if name == "python":
-        sandbox = Sandbox(config.sandbox)
-        return Environments(lambda _: python(sandbox))
+        tool = python(Sandbox(config.sandbox))
+        return Environments(lambda _: tool)
     if name == "retry" and grader:
         return Environments(lambda problem: Retry(problem, grader, config.rollout.max_turns))
 

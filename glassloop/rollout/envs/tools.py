@@ -1,8 +1,12 @@
 """An environment that answers the model's tool calls, until a turn holds none."""
 
+import asyncio
+import inspect
+import json
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
+
+from pydantic import ConfigDict, Field, ValidationError, create_model
 
 from glassloop.rollout.envs.tool_calls import Call, parse_calls
 from glassloop.rollout.rewards.verdicts import as_text
@@ -11,32 +15,27 @@ from glassloop.trajectory import Message
 
 MAX_CALLS = 8
 MAX_REPLY = 1000
+_STRICT = ConfigDict(extra="forbid", coerce_numbers_to_str=True)
 
 
 class ToolError(Exception):
     """Its message is for the model."""
 
 
-class ToolTimeout(ToolError):
-    pass
-
-
-@dataclass(frozen=True)
 class ToolEnv:
-    """One tool, which takes one text. It keeps no state, so episodes may share it."""
+    """Offers plain or async functions, described by their annotations and docstrings.
 
-    name: str
-    description: str
-    parameter: str
-    parameter_description: str
-    function: Callable[[str], str]
+    What one returns is its reply, cut to `max_reply` characters. What it raises is the reply too,
+    and counts as a tool error, or as a tool timeout if it is a TimeoutError.
+    """
 
-    @property
-    def tools(self) -> list[dict[str, Any]]:
-        properties = {self.parameter: {"type": "string", "description": self.parameter_description}}
-        parameters = {"type": "object", "properties": properties, "required": [self.parameter]}
-        function = {"name": self.name, "description": self.description, "parameters": parameters}
-        return [{"type": "function", "function": function}]
+    def __init__(self, *tools: Callable[..., Any], max_reply: int = MAX_REPLY) -> None:
+        from glassloop.rollout.envs.returns import read_schemas  # it imports transformers
+
+        self.tools = read_schemas(tools)
+        self._functions = {tool.__name__: tool for tool in tools}
+        self._arguments = {tool.__name__: _arguments_of(tool) for tool in tools}
+        self._max_reply = max_reply
 
     def reset(self) -> None:
         """No messages of its own: the episode opens with the row's prompt."""
@@ -49,21 +48,52 @@ class ToolEnv:
             try:
                 if number == MAX_CALLS:
                     raise ToolError(f"Only the first {MAX_CALLS} calls of a turn are run.")
-                reply = self.function(self._argument(call))
+                reply = self._run(call)
             except Exception as error:
-                info["tool_timeouts" if isinstance(error, ToolTimeout) else "tool_errors"] += 1
+                info["tool_timeouts" if isinstance(error, TimeoutError) else "tool_errors"] += 1
                 reply = f"Error: {error}"
-            name, content = as_text(call.name[:64]), shortened(as_text(reply), MAX_REPLY)
-            messages.append({"role": "tool", "name": name or self.name, "content": content})
+            name = as_text(call.name[:64]) or next(iter(self._functions))
+            content = shortened(as_text(reply), self._max_reply)
+            messages.append({"role": "tool", "name": name, "content": content})
         return messages, False, info
 
-    def _argument(self, call: Call) -> str:
-        usage = f'{self.name} takes the arguments {{"{self.parameter}": "..."}}.'
+    def _run(self, call: Call) -> str:
+        usage = self._usage(call.name)
         if not call.name or call.arguments is None:
             raise ToolError(f"The call is malformed: it needs a name and valid JSON. {usage}")
-        if call.name != self.name:
+        if call.name not in self._functions:
             raise ToolError(f"There is no tool called {call.name[:64]}. {usage}")
-        value = call.arguments.get(self.parameter)
-        if len(call.arguments) != 1 or not isinstance(value, str | int | float):
-            raise ToolError(f"Wrong arguments. {usage}")
-        return str(value)
+        try:
+            checked = self._arguments[call.name].model_validate(call.arguments)
+        except ValidationError:
+            raise ToolError(f"Wrong arguments. {usage}") from None
+        given = {
+            field.alias: getattr(checked, name)
+            for name, field in type(checked).model_fields.items()
+        }
+        reply = self._functions[call.name](**given)
+        reply = asyncio.run(reply) if inspect.iscoroutine(reply) else reply
+        if isinstance(reply, str):
+            return reply
+        return json.dumps(reply, ensure_ascii=False, default=str)
+
+    def _usage(self, name: str) -> str:
+        return " ".join(
+            f"{tool} takes the arguments "
+            f"{json.dumps(dict.fromkeys(inspect.signature(function).parameters, '...'))}."
+            for tool, function in self._functions.items()
+            if tool == name or name not in self._functions
+        )
+
+
+def _arguments_of(tool: Callable[..., Any]) -> Any:
+    """Checks and converts them. Under aliases, since pydantic keeps names such as `json`."""
+    parameters = inspect.signature(tool, eval_str=True).parameters.values()
+    fields: dict[str, Any] = {
+        f"argument_{number}": (
+            p.annotation,
+            Field(... if p.default is p.empty else p.default, alias=p.name),
+        )
+        for number, p in enumerate(parameters)
+    }
+    return create_model(tool.__name__, __config__=_STRICT, **fields)

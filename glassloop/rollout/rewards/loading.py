@@ -7,7 +7,7 @@ from typing import Any
 
 from glassloop.errors import UserError, did_you_mean
 from glassloop.rollout.sandbox import Sandbox
-from glassloop.rollout.user_code import load_callable
+from glassloop.user_code import load_callable
 
 BUILT_IN = {
     "math": "glassloop.rollout.rewards.maths:math_reward",

@@ -10,6 +10,7 @@ from torch import nn
 
 from glassloop.configs.schema import Config
 from glassloop.errors import UserError
+from glassloop.trainer import lora
 from glassloop.trainer.cluster import Cluster
 from glassloop.trainer.teachers.local import LocalTeacher
 from glassloop.trainer.zero import shards
@@ -21,7 +22,7 @@ class AverageTeacher(LocalTeacher):
     def __init__(self, config: Config, cluster: Cluster, tokenizer: Any) -> None:
         super().__init__(config, cluster, tokenizer)
         # In bfloat16 a twentieth of a small step would round away, so the sum is kept apart.
-        own = shards(self._scorer.model)
+        own = self._moving()
         self._exact = {name: t.float() for name, t in own.items() if t.dtype != torch.float32}
 
     def follow(self, student: nn.Module) -> None:
@@ -47,11 +48,16 @@ class AverageTeacher(LocalTeacher):
             ) from None
         self._publish()
 
+    def _moving(self) -> dict[str, torch.Tensor]:
+        """Under LoRA, the adapters alone."""
+        own, whole = shards(self._scorer.model), not self._config.model.lora_rank
+        return {name: tensor for name, tensor in own.items() if whole or lora.is_adapter(name)}
+
     def _average(self) -> dict[str, torch.Tensor]:
-        return shards(self._scorer.model) | self._exact
+        return self._moving() | self._exact
 
     def _publish(self) -> None:
-        own = shards(self._scorer.model)
+        own = self._moving()
         for name, average in self._exact.items():
             own[name].copy_(average)
         self._frozen.forget_gathered()

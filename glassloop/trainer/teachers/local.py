@@ -11,6 +11,7 @@ import torch
 from glassloop.configs.schema import Config
 from glassloop.rollout.engine import Generator
 from glassloop.rollout.transformers_engine import TransformersEngine
+from glassloop.trainer import lora
 from glassloop.trainer.cluster import Cluster
 from glassloop.trainer.divergence import Opinion
 from glassloop.trainer.hardware import forward_flops
@@ -29,6 +30,8 @@ class LocalTeacher(Teacher):
     def __init__(self, config: Config, cluster: Cluster, tokenizer: Any) -> None:
         self._config, self._cluster, self._tokenizer = config, cluster, tokenizer
         model = self._load(loading_device(config, cluster.device))
+        if config.teacher.self_distill and config.model.lora_rank:
+            lora.add_adapters(model, config)
         self._scorer = Scorer(model, config.objective.temperature, config.train.head_chunk_tokens)
         route = take_best_route(self._scorer, tokenizer, cluster, config.train)
         log.info(f"The teacher, {config.teacher.model or 'a moving average'}, takes the {route}.")

@@ -1,5 +1,6 @@
 """Imports the functions and classes that a config names as `path.py:callable`."""
 
+import inspect
 import sys
 from collections.abc import Callable
 from functools import cache
@@ -11,6 +12,26 @@ from types import ModuleType
 from typing import Any
 
 from glassloop.errors import UserError, did_you_mean
+
+
+def split_name(name: str, what: str) -> tuple[str, str]:
+    where, _, attribute = name.rpartition(":")
+    if not where or not attribute:
+        raise UserError(f"{name!r} names no function. Write {what} as path.py:callable.")
+    return where, attribute
+
+
+@cache
+def load_hook(name: str, key: str, *parameters: str) -> Callable[..., Any]:
+    """The function that the setting `key` names, which is called with these, by position."""
+    where, attribute = split_name(name, key)
+    definition = f"def {attribute}({', '.join(parameters)})"
+    function = load_callable(where, attribute, key, definition)
+    try:
+        inspect.signature(function).bind(*parameters)
+    except (TypeError, ValueError) as error:
+        raise UserError(f"{key} cannot call {name} ({error}). Write `{definition}`.") from None
+    return function
 
 
 def load_callable(where: str, attribute: str, kind: str, definition: str) -> Callable[..., Any]:

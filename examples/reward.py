@@ -1,0 +1,11 @@
+"""A reward: right answers earn 1, less a little for each word.
+
+glassloop train quickstart reward.name=examples/reward.py:brief
+"""
+
+
+def brief(response: str, answer: object, row: dict) -> dict:
+    words = [word.strip(".,!?").lower() for word in response.split()]
+    correct = str(answer).lower() in words
+    # Any further number is logged, here as reward/words.
+    return {"reward": correct - 0.02 * len(words), "correct": correct, "words": len(words)}

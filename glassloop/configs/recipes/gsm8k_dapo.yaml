@@ -1,0 +1,3 @@
+# DAPO on GSM8K, with four updates a rollout.
+# For one 80 GB GPU. Not yet run at this size.
+extends: [gsm8k_grpo, dapo]

@@ -1,0 +1,6 @@
+# GRPO on GSM8K, with LoRA adapters on Qwen3-1.7B.
+# For one 24 GB GPU. Not yet run at this size.
+extends: gsm8k_grpo
+model: {lora_rank: 32}
+rollout: {prompts_per_step: 32, gpu_memory_utilization: 0.5}
+train: {lr: 1e-5, micro_batch_tokens: 4096}  # ten times the rate of the full weights

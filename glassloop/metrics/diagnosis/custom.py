@@ -1,0 +1,38 @@
+"""The user's own rules. They run only where they are named: a run's folder is data, not code."""
+
+import json
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from glassloop.errors import UserError
+from glassloop.metrics.diagnosis.finding import Finding, Rule
+from glassloop.metrics.diagnosis.rules import RULES
+from glassloop.user_code import load_callable, split_name
+
+FINDINGS = "findings.json"
+
+
+def load_rules(names: Sequence[str]) -> list[Rule]:
+    rules: list[Rule] = []
+    for name in names:
+        where, attribute = split_name(name, "a rule")
+        found = load_callable(where, attribute, "rule", f"def {attribute}(history)")
+        if not isinstance(found, Rule):
+            raise UserError(f'{name} is no rule. Put @glassloop.rule("A/KEY") above it.')
+        if found.name in {other.name for other in (*RULES, *rules)}:
+            raise UserError(f"There is already a rule called {found.name}. Rename {name}.")
+        rules.append(found)
+    return rules
+
+
+def saved_findings(folder: Path) -> list[Finding]:
+    """What the run's own rules found while it trained."""
+    with suppress(OSError, ValueError, KeyError, TypeError):
+        saved = json.loads((folder / FINDINGS).read_text())["findings"]
+        built_in = {rule.name for rule in RULES}
+        if own := [finding for finding in saved if finding["rule"] not in built_in]:
+            from pydantic import TypeAdapter  # slow to import, and seldom needed
+
+            return TypeAdapter(list[Finding]).validate_python(own)
+    return []

@@ -1,0 +1,110 @@
+"""LoRA. No other module imports peft, and this one only for a run that has adapters."""
+
+import json
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import save_file
+from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
+
+from glassloop.configs.schema import Config
+from glassloop.errors import UserError, did_you_mean
+
+CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+_BASE, _A, _B = ".base_layer.", ".lora_A.default.weight", ".lora_B.default.weight"
+
+Named = Iterable[tuple[str, Tensor]]
+
+
+def add_adapters(model: Any, config: Config) -> None:
+    """In place, freezing the rest. Every rank, and an averaged teacher, draws the same start."""
+    from peft import LoraConfig, inject_adapter_in_model
+
+    layers = _targets(model, config.model.lora_targets)
+    base = Path(config.model.name)
+    settings = LoraConfig(
+        r=config.model.lora_rank,
+        lora_alpha=config.model.lora_alpha,
+        target_modules=list(layers),
+        fan_in_fan_out=any(isinstance(layer, Conv1D) for layer in layers.values()),
+        task_type="CAUSAL_LM",
+    )
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(config.run.seed)
+        inject_adapter_in_model(settings, model)
+    settings.base_model_name_or_path = str(base.resolve()) if base.is_dir() else config.model.name
+    model.eval()
+
+
+def is_adapter(name: str) -> bool:
+    return name.endswith((_A, _B))
+
+
+def merged(model: Any, weights: Named) -> Iterator[tuple[str, Tensor]]:
+    """W + scale B A, a layer at a time and rounded once, under the plain model's names.
+
+    peft's merge works in place, and undoing it in bfloat16 would wear the base weights down.
+    """
+    held: dict[str, Tensor] = {}
+    for name, tensor in weights:
+        if name.endswith(_B):
+            stem = name.removesuffix(_B)
+            layer, base = model.get_submodule(stem), held.pop(f"{stem}{_BASE}weight")
+            change = tensor.float() @ held.pop(stem + _A).float() * layer.scaling["default"]
+            change = change.T if layer.fan_in_fan_out else change
+            yield f"{stem}.weight", (base + change).to(base.dtype)
+        elif name.endswith((_A, f"{_BASE}weight")):
+            held[name] = tensor
+        else:
+            yield name.replace(_BASE, "."), tensor
+
+
+def without_adapters(forward: Callable[..., Any], model: Any) -> Callable[..., Any]:
+    """The base model's pass. At scale 0 the same modules run in the order that ZeRO 3 expects."""
+    from peft.helpers import rescale_adapter_scale
+
+    def base(*args: Any) -> Any:
+        with rescale_adapter_scale(model, 0):
+            return forward(*args)
+
+    return base
+
+
+def write_adapter(model: Any, weights: dict[str, Tensor], folder: Path) -> None:
+    """As `PeftModel.save_pretrained` lays it out, from tensors that ZeRO has gathered."""
+    model.peft_config["default"].save_pretrained(folder)
+    named = {f"base_model.model.{k.replace('.default.', '.')}": t for k, t in weights.items()}
+    save_file(named, folder / WEIGHTS, {"format": "pt"})
+
+
+def base_of(adapter: Path) -> str | None:
+    """The model that a folder's adapter was trained on; None if it holds no adapter."""
+    path = adapter / CONFIG
+    return json.loads(path.read_text())["base_model_name_or_path"] if path.exists() else None
+
+
+def merge_into(base: Any, adapter: Path) -> Any:
+    from peft import PeftModel
+
+    return PeftModel.from_pretrained(base, adapter).merge_and_unload()
+
+
+def _targets(model: Any, wanted: list[str]) -> dict[str, nn.Module]:
+    """The head stays plain, since it is read in chunks."""
+    linear = {
+        name: module
+        for name, module in model.named_modules()
+        if type(module) in (nn.Linear, Conv1D) and module is not model.get_output_embeddings()
+    }
+    known = sorted({name.rpartition(".")[2] for name in linear})
+    for target in wanted:
+        if not any(name.endswith(f".{target}") for name in linear):
+            raise UserError(
+                f"No linear layer below the head is called {target}.{did_you_mean(target, known)} "
+                f"Set model.lora_targets to some of: {', '.join(known)}."
+            )
+    ends = tuple(f".{target}" for target in wanted or known)
+    return {name: module for name, module in linear.items() if name.endswith(ends)}

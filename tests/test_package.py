@@ -1,0 +1,87 @@
+"""The package as it is installed: its wheel, its light commands, and what it says is missing."""
+
+import os
+import shutil
+import subprocess
+import sys
+import zipfile
+from importlib import metadata
+from pathlib import Path
+
+import pytest
+
+import glassloop
+from glassloop.dependencies import mismatches
+
+ROOT = Path(__file__).parents[1]
+
+
+def python(code, *arguments):
+    command = [sys.executable, "-c", code, *map(str, arguments)]
+    alone = {k: v for k, v in os.environ.items() if not k.endswith(("RANK", "WORLD_SIZE"))}
+    return subprocess.run(command, capture_output=True, text=True, env=alone)
+
+
+@pytest.mark.slow
+def test_the_wheel_holds_every_file_of_the_package(tmp_path):
+    source = tmp_path / "source"
+    ignored = shutil.ignore_patterns("__pycache__")
+    package = shutil.copytree(ROOT / "glassloop", source / "glassloop", ignore=ignored)
+    for name in ("pyproject.toml", "README.md", "LICENSE"):
+        shutil.copy(ROOT / name, source)
+    wanted = {str(path.relative_to(source)) for path in package.rglob("*") if path.is_file()}
+    build = [
+        sys.executable,
+        "-m",
+        "pip",
+        "wheel",
+        "--no-deps",
+        "--no-build-isolation",
+        "--no-index",
+    ]
+    subprocess.run([*build, "-q", "-w", tmp_path, source], check=True)
+    (wheel,) = tmp_path.glob("*.whl")
+    names = set(zipfile.ZipFile(wheel).namelist())
+    assert {name for name in names if ".dist-info" not in name} == wanted
+    assert "glassloop/py.typed" in names and any(name.endswith("/LICENSE") for name in names)
+
+
+@pytest.mark.parametrize("flag", ["--help", "--version"])
+def test_help_imports_no_library(flag):
+    code = (
+        "import atexit, sys; before = set(sys.modules); from glassloop.scripts.cli import main\n"
+        "new = lambda: {name.split('.')[0] for name in set(sys.modules) - before}\n"
+        "atexit.register(lambda: print(new() - sys.stdlib_module_names)); main()"
+    )
+    result = python(code, flag)
+    assert result.returncode == 0 and result.stdout.endswith("{'glassloop'}\n")
+
+
+@pytest.mark.parametrize(
+    ("module", "command", "wanted"),
+    [
+        ("yaml", "recipes", "pyyaml>="),
+        ("pyarrow", "show", "pyarrow>="),
+        ("rich", "train", "rich>="),
+    ],
+)
+def test_a_missing_package_gets_its_command(module, command, wanted):
+    code = f"import sys; sys.modules['{module}'] = None; from glassloop.scripts.cli import main\n"
+    result = python(code + "sys.exit(main())", command)
+    assert result.returncode == 2 and "Traceback" not in result.stderr
+    assert f"-m pip install '{wanted}" in result.stderr
+
+
+def test_a_version_out_of_range_gets_its_command(monkeypatch):
+    assert not list(mismatches())
+    real, other = metadata.version, {"deepspeed": "0.9.0", "torch": "2.12.0"}
+    monkeypatch.setattr(metadata, "version", lambda name: other.get(name) or real(name))
+    said = "\n".join(mismatches())
+    assert "but 0.9.0 is installed" in said and "pip install 'deepspeed" in said
+    assert f"pip install torch=={real('torch').partition('+')[0]}" in said
+
+
+def test_the_public_names():
+    assert glassloop.__all__ == [
+        "Config", "Finding", "ToolEnv", "UserError", "evaluate", "load_config", "rule", "train",
+    ]  # fmt: skip
