@@ -1,5 +1,7 @@
 BIN := .venv/bin
 INSTALLED := .venv/.installed
+# Each test takes one thread. A file stays in one process, since its tests share runs.
+PARALLEL := --numprocesses 2 --dist loadfile
 
 .PHONY: install demo test lint quick bench docs bubblewrap chromium
 
@@ -13,10 +15,10 @@ demo: $(INSTALLED)
 	$(BIN)/glassloop train
 
 test: lint bubblewrap chromium
-	$(BIN)/pytest
+	$(BIN)/pytest $(PARALLEL)
 
 quick: lint bubblewrap chromium
-	$(BIN)/pytest -m "not slow"
+	$(BIN)/pytest $(PARALLEL) -m "not slow"
 
 # The tests that need these two skip without them, so a machine that cannot install one is no failure.
 bubblewrap:

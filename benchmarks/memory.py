@@ -79,8 +79,11 @@ def kept_per_token(shape: tuple[int, ...]) -> float:
 
 
 def state_formula(stage: int, ranks: int) -> float:
-    """Weights take 2 bytes, their gradient 4, and AdamW with its master weights 12."""
-    return {1: 6 + 12 / ranks, 2: 2 + 16 / ranks, 3: 18 / ranks}[stage]
+    """Weights take 2 bytes, their gradient 4, and AdamW with its master weights 12.
+
+    ZeRO 1 keeps the gradient in bfloat16 too.
+    """
+    return {1: 8 + 12 / ranks, 2: 2 + 16 / ranks, 3: 18 / ranks}[stage]
 
 
 def worked_out(plan: Plan, kept: float) -> list[str]:

@@ -9,11 +9,14 @@ import pytest
 from runs import read_samples, read_steps, train, write_task
 from tiny import BOS, make_tokenizer, open_model, plain_scores
 
+from glassloop import UserError
+
 pytestmark = pytest.mark.slow
 
 KINDS = {
-    "Llama": "llama", "Qwen2": "qwen2", "Qwen3": "qwen3", "Qwen3-MoE": "moe", "Gemma 2": "gemma2",
-    "Gemma 3": "gemma3", "GPT-2": "gpt2", "LFM2": "recurrent", "Qwen3-Next": "delta_net",
+    "Llama": "llama", "Qwen2": "plain_qwen2", "Qwen3": "qwen3", "Qwen3-MoE": "moe",
+    "Gemma 2": "gemma2", "Gemma 3": "gemma3", "GPT-2": "gpt2", "LFM2": "recurrent",
+    "Qwen3-Next": "delta_net",
 }  # fmt: skip
 PAGE = (Path(__file__).parents[1] / "docs" / "models.md").read_text()
 MISMATCH = "train_inference_mismatch/train_rollout_logprob_abs_diff"
@@ -34,6 +37,12 @@ def test_it_trains_as_the_table_says_on_its_own_logprobs(models, tmp_path, capfd
         for sample in read_samples(run, step):
             own, _ = plain_scores(model, sample["prompt_ids"], sample["response_ids"], 1.3)
             np.testing.assert_allclose(sample["old_logprobs"], own.detach(), atol=2e-4)
+
+
+@pytest.mark.parametrize("kind", ["recurrent", "delta_net"])
+def test_vllm_is_refused_for_recurrent_layers_on_a_cpu(models, tmp_path, kind):
+    with pytest.raises(UserError, match="engine=transformers"):
+        train([f"model.name={models(kind)}", *write_task(tmp_path)], tmp_path / "run")
 
 
 THINKING = "{{ messages[0].content }}{% if enable_thinking is false %}<think></think>{% endif %}"

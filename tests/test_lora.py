@@ -33,7 +33,8 @@ def start_both(cluster, model, *overrides):
     first = adapters(policy)
     targets = list({name.partition(".lora_")[0] for name in first})
     for name in ["model", *["teacher"] * policy.config.teacher.self_distill]:
-        settings = LoraConfig(r=4, lora_alpha=12, target_modules=targets)
+        turned = policy.model.config.model_type == "gpt2"
+        settings = LoraConfig(r=4, lora_alpha=12, target_modules=targets, fan_in_fan_out=turned)
         wrapped = get_peft_model(getattr(plain, name), settings)
         assert not wrapped.base_model.model.load_state_dict(first, strict=False).unexpected_keys
         setattr(plain, name, wrapped)
@@ -66,6 +67,8 @@ def test_updates_follow_peft_with_the_base_as_the_reference(cluster, models, sta
 @pytest.mark.parametrize("kind", ["gpt2", "qwen2", "moe", "recurrent", "scaled_head"])
 def test_updates_merge_as_in_peft(cluster, models, kind):
     policy, plain = start_both(cluster, models(kind))
+    for model in (plain.model, plain.reference):
+        model.set_experts_implementation("eager")  # the grouped kernel has no float64
     assert_follows(policy, plain)
     expected = dict(plain.model.merge_and_unload().named_parameters())
     found = dict(policy.weights())

@@ -35,6 +35,7 @@ KINDS = {
     "llama": ("llama", {"attention_dropout": 0.1}),
     "untied": ("llama", {"tie_word_embeddings": False}),
     "qwen2": ("qwen2", {"use_sliding_window": True, "sliding_window": 5, "max_window_layers": 1}),
+    "plain_qwen2": ("qwen2", {}),  # vLLM refuses a window in only some of its layers
     "qwen3": ("qwen3", {}),
     "gemma3": (
         "gemma3_text",
@@ -42,8 +43,9 @@ KINDS = {
     ),
     "delta_net": (
         "qwen3_next",
-        {"layer_types": ["linear_attention", "full_attention"], "mlp_only_layers": [0, 1]}
-        | {"linear_num_key_heads": 2, "linear_num_value_heads": 2, "num_experts": 2}
+        {"layer_types": ["linear_attention", "full_attention"], "moe_intermediate_size": 32}
+        | {"shared_expert_intermediate_size": 32, "num_experts_per_tok": 2}
+        | {"linear_num_key_heads": 2, "linear_num_value_heads": 2, "num_experts": 4}
         | {"linear_key_head_dim": 32, "linear_value_head_dim": 32},
     ),
     "mistral": ("mistral", {"sliding_window": 6}),
@@ -67,7 +69,11 @@ KINDS = {
     "roomy": ("llama", {"max_position_embeddings": 2048}),
     "deep": ("llama", {"num_hidden_layers": 24}),
     "scaled_head": ("granite", {"logits_scaling": 4.0}),
-    "recurrent": ("lfm2", {"layer_types": ["conv", "full_attention"]}),
+    "recurrent": (
+        "lfm2",
+        {"layer_types": ["conv", "full_attention"]}
+        | {"conv_dim": 64, "block_dim": 64, "block_ff_dim": 96},  # which vLLM reads
+    ),
     "own_attention": ("bloom", {}),
 }
 

@@ -208,6 +208,13 @@ def prepare_for_cpu(
     model_config: Any, dtype: torch.dtype, max_len: int, samples: int
 ) -> dict[str, Any]:
     """Replace two of vLLM's private functions, and return the arguments that suit a CPU."""
+    # They need chunked prefill or bfloat16, and LFM2's log-probs come out wrong by about 0.1.
+    kinds = set(getattr(model_config.get_text_config(), "layer_types", None) or ())
+    if recurrent := kinds - {"full_attention", "sliding_attention", "chunked_attention"}:
+        raise UserError(
+            f"On a CPU, vLLM does not sample {min(recurrent)} layers reliably. "
+            "Set rollout.engine=transformers."
+        )
     from vllm.model_executor.layers import utils
     from vllm.v1.sample import sampler
 
