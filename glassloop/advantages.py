@@ -10,7 +10,7 @@ from typing import Any
 from glassloop.configs.schema import Config
 from glassloop.errors import UserError
 from glassloop.trajectory import Group, Trajectory
-from glassloop.user_code import load_hook
+from glassloop.user_code import load_callable
 
 
 def group_advantages(rewards: Sequence[float | None], normalize: bool) -> list[float]:
@@ -44,7 +44,7 @@ def assign_advantages(group: Group, config: Config) -> None:
 
 def own_estimator(config: Config) -> Callable[..., Any] | None:
     name = config.objective.advantage
-    return load_hook(name, "objective.advantage", "rewards", "trajectories") if name else None
+    return load_callable(name, "objective.advantage", "rewards", "trajectories") if name else None
 
 
 def _estimated(

@@ -11,7 +11,7 @@ from typing import Self
 from rich import console, progress
 
 from glassloop.credentials import redact
-from glassloop.terminal import printable
+from glassloop.text import printable
 
 
 class Console(logging.Handler):

@@ -16,3 +16,8 @@ def did_you_mean(word: str, choices: Iterable[str], cutoff: float = 0.6) -> str:
     """A sentence that suggests the nearest choice, with a leading space; empty if none is near."""
     nearest = get_close_matches(word, list(choices), n=1, cutoff=cutoff)
     return f" Did you mean {nearest[0]}?" if nearest else ""
+
+
+def refuse_newer(path: object, version: float, known: int) -> None:
+    if version > known:
+        raise UserError(f"{path} was written by a newer glassloop. Upgrade to read it.")

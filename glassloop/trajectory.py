@@ -7,6 +7,7 @@ import numpy as np
 
 Message = dict[str, Any]
 
+MAX_LOG_RATIO = 20.0  # keeps exp() finite, in the loss and in the metrics alike
 ENV_FAILURES = ("error", "timeout")  # the finish reasons of an episode whose environment failed
 # What a teacher adds to a trajectory's `tokens`.
 TEACHER_COLUMNS = (

@@ -14,52 +14,49 @@ from typing import Any
 from glassloop.errors import UserError, did_you_mean
 
 
-def split_name(name: str, what: str) -> tuple[str, str]:
+@cache  # a loss is looked up for each chunk
+def load_callable(
+    name: str, key: str, *parameters: str, built_in: tuple[str, ...] = (), by_keyword: bool = False
+) -> Callable[..., Any]:
+    """What the setting `key` names, from a file or a module. It must take these parameters."""
     where, _, attribute = name.rpartition(":")
     if not where or not attribute:
-        raise UserError(f"{name!r} names no function. Write {what} as path.py:callable.")
-    return where, attribute
-
-
-@cache
-def load_hook(name: str, key: str, *parameters: str) -> Callable[..., Any]:
-    """The function that the setting `key` names, which is called with these, by position."""
-    where, attribute = split_name(name, key)
-    definition = f"def {attribute}({', '.join(parameters)})"
-    function = load_callable(where, attribute, key, definition)
-    try:
-        inspect.signature(function).bind(*parameters)
-    except (TypeError, ValueError) as error:
-        raise UserError(f"{key} cannot call {name} ({error}). Write `{definition}`.") from None
-    return function
-
-
-def load_callable(where: str, attribute: str, kind: str, definition: str) -> Callable[..., Any]:
-    """From a file or a module. `kind` and `definition` say in a message what was wanted."""
-    module = _import(where, kind)
+        others = f"one of {', '.join(built_in)}, or to " * bool(built_in)
+        raise UserError(
+            f"There is nothing called {name!r}.{did_you_mean(name.lower(), built_in)} "
+            f"Set {key} to {others}your own path.py:callable."
+        )
+    module, definition = _import(where, key), f"`def {attribute}({', '.join(parameters)})`"
     found = getattr(module, attribute, None)
     if not callable(found):
-        others = [key for key, value in vars(module).items() if callable(value)]
+        callables = [other for other, value in vars(module).items() if callable(value)]
         raise UserError(
-            f"{where} has no function called {attribute!r}.{did_you_mean(attribute, others)} "
-            f"Define it there as `{definition}`, or name another."
+            f"{where} has no function called {attribute!r}.{did_you_mean(attribute, callables)} "
+            f"Define it there as {definition}, or name another."
         )
+    try:
+        bind = inspect.signature(found).bind
+        bind(**dict.fromkeys(parameters)) if by_keyword else bind(*parameters)
+    except (TypeError, ValueError) as error:
+        raise UserError(
+            f"{name} cannot be called as {key} ({error}). Define it as {definition}."
+        ) from None
     return found
 
 
-def _import(where: str, kind: str) -> ModuleType:
+def _import(where: str, key: str) -> ModuleType:
     is_file = where.endswith(".py") or "/" in where
     path = Path(where).expanduser().resolve()
     if is_file and not path.is_file():
         raise UserError(
-            f"The {kind} file {where} does not exist (looked for {path}). "
+            f"The file {where} of {key} does not exist (looked for {path}). "
             "Give its full path, or its path from the current folder."
         )
     try:
         return _import_file(path) if is_file else import_module(where)
     except (Exception, SystemExit) as error:
         raise UserError(
-            f"Importing {where} for the {kind} failed with {type(error).__name__}: {error}. "
+            f"Importing {where} for {key} failed with {type(error).__name__}: {error}. "
             "Correct its name or its code, or install what it needs."
         ) from None
 

@@ -23,6 +23,7 @@ def short(rewards, trajectories): return rewards[1:]
 def nan(rewards, trajectories): return [float("nan")] * len(rewards)
 def nothing(rewards, trajectories): pass
 def bare(): pass
+def plain(history): yield
 
 def sequence(tokens, config):
     return (tokens.sequence_sum(tokens.logprobs) / 30) ** 2 - tokens.entropy
@@ -61,7 +62,7 @@ def test_nonsense_from_an_estimator_never_reaches_the_loss(code, name):
         ("objective.policy_loss={}:sequense", "Did you mean sequence?"),
         ("objective.policy_loss=cispo", "path.py:callable"),
         ("metrics.custom={}:bare", "def bare(trajectory)"),
-        ("metrics.rules={}:bare", "@glassloop.rule"),
+        ("metrics.rules={}:plain", "@glassloop.rule"),
         ("metrics.rules={}:mismatch", "already a rule called mismatch"),
     ],
 )

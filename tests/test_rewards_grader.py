@@ -260,3 +260,13 @@ def test_ranks_share_the_cores(file, monkeypatch):
         with Grader(RewardConfig(name=f"{file}:run", workers=workers)) as grader:
             futures = [grader.submit(problem(), "time.sleep(0.1) or os.getpid()") for _ in range(4)]
             assert len({future.result(30).score for future in futures}) == expected
+
+
+def test_a_few_unreadable_answers_pass_when_allowed(caplog):
+    problems = [Problem(str(i), "s", None, "", gold, {}) for i, gold in enumerate([7, None, ""])]
+    with Grader(RewardConfig(name="exact", workers=1, max_unreadable_answers=2)) as grader:
+        grader.check(problems)
+        assert "2 rows will count as reward errors" in caplog.text
+        assert grader.submit(problems[1], "7").result().error
+        with pytest.raises(UserError, match=r"row 1 .*max_unreadable_answers"):
+            grader.check(problems * 2)

@@ -1,4 +1,4 @@
-"""Settings that are each valid but cannot hold together, with the fix for each."""
+"""Settings that are each valid but cannot hold together, or are likely a mistake."""
 
 import re
 from collections.abc import Iterator
@@ -56,6 +56,23 @@ def conflicts(config: "Config") -> Iterator[str]:
             f"The config is saved and logged, so {key} may hold no key or login. Move it to the "
             "library's own environment variable, such as HF_TOKEN."
         )
+
+
+def doubts(config: "Config") -> Iterator[str]:
+    rollout, objective = config.rollout, config.objective
+    if rollout.top_p < 1 or (rollout.top_k or 0) > 0:
+        yield (
+            "With rollout.top_p or top_k the engine samples from a narrower distribution than the "
+            "trainer scores. The mismatch metrics will show that gap, and no importance weight "
+            "can make up for the tokens that are never drawn."
+        )
+    if rollout.carry_over and objective.importance == "none":
+        yield (
+            "With objective.importance=none, nothing corrects for the older weights that sampled "
+            "the tokens which rollout.carry_over keeps."
+        )
+    if rollout.samples_per_prompt == 1 and not (objective.distill_weight or objective.advantage):
+        yield "A group of one has no advantage: raise rollout.samples_per_prompt to learn."
 
 
 def _distillation(config: "Config") -> Iterator[str]:

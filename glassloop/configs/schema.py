@@ -96,6 +96,8 @@ class RewardConfig(Section):
     """A score of at least this, before any penalty, counts as correct."""
     failure_reward: float | None = None
     """The reward when grading raises or times out. Unset: the sample gets no advantage."""
+    max_unreadable_answers: int = Field(0, ge=0)
+    """Rows whose gold answer a built-in reward cannot use, before start-up refuses the data."""
     overlong_buffer: int = Field(0, ge=0)
     """DAPO's length penalty grows over this many tokens before the limit. 0: no penalty."""
     overlong_penalty: float = Field(1.0, ge=0)

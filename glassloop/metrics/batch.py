@@ -13,9 +13,7 @@ from typing import Any
 import numpy as np
 
 from glassloop.configs.schema import ObjectiveConfig
-from glassloop.trajectory import Grade, Group, Trajectory
-
-MAX_LOG_RATIO = 20.0
+from glassloop.trajectory import MAX_LOG_RATIO, Grade, Group, Trajectory
 
 
 class Unmeasured(Exception):

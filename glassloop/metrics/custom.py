@@ -11,7 +11,7 @@ from glassloop.metrics.metric import Metric
 from glassloop.metrics.reducers import smp, tok
 from glassloop.metrics.splits import Split
 from glassloop.trajectory import Trajectory
-from glassloop.user_code import load_hook
+from glassloop.user_code import load_callable
 
 SECTION = "custom"
 Measure = Callable[[Trajectory], Any]
@@ -21,7 +21,7 @@ def load_measures(config: MetricsConfig) -> dict[str, Measure]:
     """By key. Each is named after its function."""
     found: dict[str, Measure] = {}
     for name in config.custom:
-        function = load_hook(name, "metrics.custom", "trajectory")
+        function = load_callable(name, "metrics.custom", "trajectory")
         if (key := f"{SECTION}/{name.rpartition(':')[2]}") in found:
             raise UserError(f"Two of metrics.custom would be logged as {key}. Rename one.")
         found[key] = function

@@ -8,7 +8,7 @@ import os
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-from glassloop.errors import UserError
+from glassloop.errors import UserError, refuse_newer
 
 log = logging.getLogger(__name__)
 
@@ -53,8 +53,7 @@ def read_rows(path: Path) -> Iterator[dict[str, float]]:
                 if line.strip() and line.endswith("\n"):  # the last may still be on its way
                     log.warning(f"{path}, line {number} is damaged, and left out.")
                 continue
-            if version > FORMAT_VERSION:
-                raise UserError(f"{path} was written by a newer glassloop. Upgrade to read it.")
+            refuse_newer(path, version, FORMAT_VERSION)
             if step < newest:
                 raise UserError(
                     f"{path}, line {number}: the steps go back. Keep one run to a file."

@@ -1,6 +1,5 @@
 """The trajectory files: one Parquet file for each step, with a row for each sample."""
 
-import json
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -10,8 +9,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from glassloop.errors import UserError
+from glassloop.errors import UserError, refuse_newer
 from glassloop.files import replacing
+from glassloop.text import text_or_json
 from glassloop.trajectory import TEACHER_COLUMNS, Group, Trajectory
 
 FORMAT_VERSION = 1
@@ -146,8 +146,8 @@ def count_rows(folder: Path, step: int, validation: bool) -> int:
 def _opened(path: Path) -> Iterator[pq.ParquetFile]:
     try:
         with pq.ParquetFile(path) as file:
-            if int((file.schema_arrow.metadata or {}).get(b"format_version", 1)) > FORMAT_VERSION:
-                raise UserError(f"{path} was written by a newer glassloop. Upgrade to read it.")
+            version = (file.schema_arrow.metadata or {}).get(b"format_version", 1)
+            refuse_newer(path, int(version), FORMAT_VERSION)
             yield file
     except (OSError, pa.ArrowException) as error:
         raise UserError(f"{path} is damaged: {error}. Choose another step.") from None
@@ -182,8 +182,4 @@ def _sample(trajectory: Trajectory, decoder: Decoder) -> dict[str, Any]:
 
 
 def _text(value: Any) -> str | None:
-    """Text as it is, anything else as JSON. A lone surrogate, which Parquet refuses, is escaped."""
-    if value is None:
-        return None
-    text = value if isinstance(value, str) else json.dumps(value, default=str, ensure_ascii=False)
-    return text.encode(errors="backslashreplace").decode()
+    return None if value is None else text_or_json(value)

@@ -8,7 +8,7 @@ import numpy as np
 from glassloop.configs.schema import TeacherConfig
 from glassloop.rollout.codec import Codec
 from glassloop.rollout.data.columns import from_cell, is_blank
-from glassloop.rollout.rewards.verdicts import as_text
+from glassloop.text import as_text
 from glassloop.trajectory import Group, Hint, Opening, Problem, Trajectory
 
 # TRL's column adds to the question; ms-swift's replaces it.

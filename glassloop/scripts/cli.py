@@ -10,7 +10,7 @@ from importlib import import_module
 from glassloop import __version__
 from glassloop.credentials import redact
 from glassloop.errors import UserError
-from glassloop.terminal import printable
+from glassloop.text import printable
 
 # Each is a module of this package with `add_arguments(parser)` and `run(args)`.
 COMMANDS = {

@@ -4,7 +4,7 @@ from argparse import ArgumentParser, Namespace
 
 from glassloop.errors import UserError, did_you_mean
 from glassloop.scripts.demos.catalogue import DEMOS
-from glassloop.terminal import printable
+from glassloop.text import printable
 
 
 def add_arguments(parser: ArgumentParser) -> None:

@@ -13,7 +13,7 @@ from glassloop.metrics.diagnosis.doctor import Doctor
 from glassloop.metrics.diagnosis.history import History
 from glassloop.metrics.diagnosis.signals import Row
 from glassloop.scripts._logs import read_log
-from glassloop.terminal import printable
+from glassloop.text import printable
 
 OTHERS = ("trainer_state.json", "wandb-summary.json", "files/wandb-summary.json")
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from glassloop.console import library_output_to
 from glassloop.errors import UserError
-from glassloop.terminal import printable
+from glassloop.text import printable
 
 
 def add_arguments(parser: ArgumentParser) -> None:

@@ -3,7 +3,6 @@
 import argparse
 import json
 import math
-import os
 import sys
 from pathlib import Path
 from typing import Any
@@ -14,7 +13,7 @@ from glassloop.rollout.data.columns import ANSWER, Column
 from glassloop.rollout.data.readers import read_rows
 from glassloop.rollout.rewards.gold import READERS
 from glassloop.rollout.rewards.grader import Grader
-from glassloop.terminal import printable
+from glassloop.text import printable
 from glassloop.trajectory import Grade, Problem
 
 
@@ -55,13 +54,9 @@ def run(args: argparse.Namespace) -> None:
             else None
             for i, (row, response, answer) in enumerate(zip(rows, responses, answers, strict=True))
         ]
-        try:
-            for future in futures:
-                grades.append(future.result() if future else Grade(error="no response text"))
-                print(json.dumps(_record(grades[-1])), flush=True)
-        except BrokenPipeError:  # as after `| head`; Python would complain again when it exits
-            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-            return
+        for future in futures:
+            grades.append(future.result() if future else Grade(error="no response text"))
+            print(json.dumps(_record(grades[-1])), flush=True)
     print(printable(_summary(grades)), file=sys.stderr)
 
 

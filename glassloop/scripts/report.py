@@ -4,7 +4,7 @@ from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
 from glassloop.metrics.report.page import write_report
-from glassloop.terminal import printable
+from glassloop.text import printable
 
 
 def add_arguments(parser: ArgumentParser) -> None:

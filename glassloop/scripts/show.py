@@ -6,7 +6,7 @@ from pathlib import Path
 from glassloop.errors import UserError
 from glassloop.metrics.display import format_groups
 from glassloop.metrics.trajectories import read_step
-from glassloop.terminal import printable
+from glassloop.text import printable
 
 
 def add_arguments(parser: ArgumentParser) -> None:

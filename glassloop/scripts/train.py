@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, cast
 from glassloop.configs.schema import Config
 from glassloop.errors import UserError
 from glassloop.scripts._config import add_config_arguments, read_config
-from glassloop.terminal import printable
+from glassloop.text import printable
 from glassloop.trainer.inputs import Inputs, open_inputs
 from glassloop.trainer.launch import train
 

@@ -60,7 +60,7 @@ class Collector:
             rows = self._run.order.take(asked + spare - len(self._rows))
             new = {next(names): row for row in rows}
             prompts = {name: self._run.inputs.train[row] for name, row in new.items()}
-            groups += _scored(self._run, self._pool.take(prompts, asked, version, clock))
+            groups += scored(self._run, self._pool.take(prompts, asked, version, clock))
             self._rows = {k: row for k, row in (self._rows | new).items() if k in self._pool.open}
             useful = sum(map(has_signal, groups))
             if useful >= wanted:
@@ -112,29 +112,7 @@ def stored_rollouts(cluster: Cluster, unfinished: dict[str, Paused]) -> list[dic
     ]
 
 
-def validation_groups(run: Run, teacher: Teacher | None, step: int) -> list[Group]:
-    rollout, settings = run.config.rollout, run.config.eval
-    temperature = settings.temperature
-    if temperature is None:
-        temperature = rollout.temperature if settings.samples_per_prompt > 1 else 0.0
-    sampling = Sampling(
-        settings.max_new_tokens or rollout.max_new_tokens,
-        temperature,
-        settings.top_p,
-        stop=tuple(rollout.stop),
-        stop_ids=run.inputs.codec.stop_ids,
-    )
-    prompts = {f"eval-{step}-{number}": prompt for number, prompt in enumerate(run.inputs.eval)}
-    with closing(Pool(run, sampling, settings.samples_per_prompt, teacher)) as pool:
-        version, clock = run.engine_version(step), Clock(run.cluster)
-        groups = _scored(run, pool.take(prompts, len(prompts), version, clock))
-    for group in groups:
-        for trajectory in group.trajectories:
-            trajectory.reward = trajectory.grade.score  # penalties shape training alone
-    return groups
-
-
-def _scored(run: Run, groups: list[Group]) -> list[Group]:
+def scored(run: Run, groups: list[Group]) -> list[Group]:
     """An environment may reward success alone. Left unscored, failures would not count at all."""
     samples = [trajectory for group in groups for trajectory in group.trajectories]
     if run.inputs.grader or not is_users_own(run.config.rollout.env):

@@ -1,7 +1,6 @@
 """Everything that can be checked before a model loads: settings, data, rewards and prompts."""
 
 import logging
-import os
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -12,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from glassloop.advantages import own_estimator
+from glassloop.configs.conflicts import doubts
 from glassloop.configs.schema import Config, RewardConfig
 from glassloop.console import Console, library_output_to
 from glassloop.dependencies import mismatches
@@ -29,8 +29,8 @@ from glassloop.rollout.envs.loading import (
     may_change_prompt,
 )
 from glassloop.rollout.rewards.grader import Grader
-from glassloop.trainer.folder import find_checkpoint, refuse_if_in_use
-from glassloop.trainer.state import FROM_WEIGHTS, State, read_whole
+from glassloop.trainer.start import fixed_settings, starting_point
+from glassloop.trainer.state import State
 from glassloop.trajectory import Problem
 
 if TYPE_CHECKING:
@@ -71,7 +71,7 @@ def open_inputs(config: Config, training: bool) -> Iterator[Inputs]:
         engine = choose_engine(config.rollout)
         check_sinks(config)
         _check_hooks(config)
-        checkpoint, start = _starting_point(config, training)
+        checkpoint, start = starting_point(config, training)
         train, held_out = _problems(config, training)
         grader = None
         if config.has_reward or _needs_reward(config, training):
@@ -93,7 +93,7 @@ def open_inputs(config: Config, training: bool) -> Iterator[Inputs]:
             eval_limit = config.eval.max_new_tokens or limit
             prompts = Prompts(codec, train, limit, "data.train")
             unseen = Prompts(codec, held_out, eval_limit, "data.eval")
-            fixed = _fixed(config) | {"data.train": prompts.identity}
+            fixed = fixed_settings(config) | {"data.train": prompts.identity}
             start.refuse_changes(fixed, checkpoint)
             lengths = [_lengths(config, codec, prompts, limit)]
             lengths += [_lengths(config, codec, unseen, eval_limit)]
@@ -145,41 +145,6 @@ def _lengths(config: Config, codec: "Codec", prompts: "Prompts", per_turn: int) 
     return min(needed, codec.context or needed), min(wanted, codec.context or wanted)
 
 
-def _starting_point(config: Config, training: bool) -> tuple[Path | None, State]:
-    if config.run.resume and not training:
-        raise UserError("Validation alone has nothing to resume: remove run.resume.")
-    fresh = State(0, 0, int(os.environ.get("WORLD_SIZE", 1)), config.train.zero_stage, False)
-    if fresh.ranks % (size := config.rollout.tensor_parallel):
-        raise UserError(
-            f"rollout.tensor_parallel={size} needs a multiple of {size} ranks, not {fresh.ranks}. "
-            f"Start it with `torchrun --nproc-per-node {size} -m glassloop train ...`."
-        )
-    refuse_if_in_use(config.run)
-    checkpoint = find_checkpoint(config.run)
-    state = read_whole(checkpoint) if checkpoint else fresh
-    state.refuse_changes(_fixed(config), checkpoint)
-    if (state.ranks, state.zero_stage) != (fresh.ranks, fresh.zero_stage):
-        raise UserError(
-            f"The checkpoint was written by {state.ranks} rank(s) at train.zero_stage="
-            f"{state.zero_stage}. Resume with the same, or {FROM_WEIGHTS.format(checkpoint)}."
-        )
-    if state.step > config.train.steps:
-        raise UserError(f"The checkpoint is already at step {state.step}: raise train.steps.")
-    return checkpoint, state
-
-
-def _fixed(config: Config) -> dict[str, Any]:
-    """With others, the position in the data would mean other rows, or the adapters other things."""
-    model = config.model
-    adapters = {"model.lora_alpha": model.lora_alpha, "model.lora_targets": model.lora_targets}
-    return {
-        "run.seed": config.run.seed,
-        "data.shuffle": config.data.shuffle,
-        "model.lora_rank": model.lora_rank,
-        **(adapters if model.lora_rank else {}),
-    }
-
-
 def _problems(config: Config, training: bool) -> tuple[Problems, Problems]:
     data = config.data
     if not (data.train if training else data.eval):
@@ -190,7 +155,13 @@ def _problems(config: Config, training: bool) -> tuple[Problems, Problems]:
     held_out = load_problems(data.eval, data, True, need_prompt) if data.eval else Problems()
     held_out = Problems(_first_of_each_source(held_out, config.eval.max_prompts))
     if training:
-        _warn_of_likely_mistakes(config, train, held_out)
+        for doubt in doubts(config):
+            log.warning(doubt)
+        prompted = np.array([bool(problem.prompt) for problem in held_out], bool)
+        if seen := np.isin(held_out.hashes[prompted], train.hashes).sum():
+            log.warning(
+                f"{seen} of the {len(held_out)} validation prompts also occur in data.train."
+            )
     return train, held_out
 
 
@@ -223,24 +194,3 @@ def _first_of_each_source(problems: Problems, limit: int | None) -> list[Problem
         if limit is None or seen[problem.source] <= limit:
             kept.append(problem)
     return kept
-
-
-def _warn_of_likely_mistakes(config: Config, train: Problems, held_out: Problems) -> None:
-    rollout = config.rollout
-    if rollout.top_p < 1 or (rollout.top_k or 0) > 0:
-        log.warning(
-            "With rollout.top_p or top_k the engine samples from a narrower distribution than the "
-            "trainer scores. The mismatch metrics will show that gap, and no importance weight "
-            "can make up for the tokens that are never drawn."
-        )
-    if rollout.carry_over and config.objective.importance == "none":
-        log.warning(
-            "With objective.importance=none, nothing corrects for the older weights that sampled "
-            "the tokens which rollout.carry_over keeps."
-        )
-    objective = config.objective
-    if rollout.samples_per_prompt == 1 and not (objective.distill_weight or objective.advantage):
-        log.warning("A group of one has no advantage: raise rollout.samples_per_prompt to learn.")
-    prompted = np.array([bool(problem.prompt) for problem in held_out], bool)
-    if seen := np.isin(held_out.hashes[prompted], train.hashes).sum():
-        log.warning(f"{seen} of the {len(held_out)} validation prompts also occur in data.train.")

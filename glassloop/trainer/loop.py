@@ -9,12 +9,13 @@ from glassloop.errors import Halt
 from glassloop.rollout.hints import add_hints
 from glassloop.trainer.checkpoints import save_adapter, save_model
 from glassloop.trainer.clock import Clock
-from glassloop.trainer.collect import Collector, validation_groups
+from glassloop.trainer.collect import Collector
 from glassloop.trainer.hardware import memory_use, peak_flops, profiled
 from glassloop.trainer.policy import Policy
 from glassloop.trainer.progress import Progress
 from glassloop.trainer.run import Run
-from glassloop.trainer.update import compare_with_teacher, update
+from glassloop.trainer.update import update
+from glassloop.trainer.validation import validate
 from glassloop.trajectory import Group
 
 log = logging.getLogger(__name__)
@@ -77,22 +78,6 @@ def _step(
             with clock("sync_weights"):
                 run.engine.sync(policy.model, policy.weights())
     return groups, facts
-
-
-def validate(run: Run, policy: Policy | None, step: int) -> None:
-    if not run.inputs.eval:
-        return
-    clock = Clock(run.cluster)
-    with clock("testing"):
-        groups = validation_groups(run, policy.teacher if policy else None, step)
-        # Self-distillation's teacher differs from the student by its hints, and these have none.
-        if policy and policy.teacher and not run.config.teacher.self_distill:
-            if run.config.rollout.sleep:
-                run.engine.sleep()
-            compare_with_teacher(policy, groups)
-            if run.config.rollout.sleep:
-                run.engine.sync(policy.model, policy.weights())
-    run.reporter.validation(step, groups, clock.seconds)
 
 
 def _is_due(step: int, every: int) -> bool:

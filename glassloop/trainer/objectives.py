@@ -11,9 +11,8 @@ from torch import Tensor
 
 from glassloop.configs.schema import ObjectiveConfig
 from glassloop.errors import UserError
-from glassloop.user_code import load_hook
-
-MAX_LOG_RATIO = 20.0  # keeps exp() finite
+from glassloop.trajectory import MAX_LOG_RATIO
+from glassloop.user_code import load_callable
 
 
 @dataclass(frozen=True)
@@ -55,7 +54,7 @@ def token_losses(tokens: Tokens, config: ObjectiveConfig) -> dict[str, Tensor]:
 
 def chosen_policy_loss(config: ObjectiveConfig) -> Callable[[Tokens, ObjectiveConfig], Tensor]:
     name = config.policy_loss
-    return load_hook(name, "objective.policy_loss", "tokens", "config") if name else policy_loss
+    return load_callable(name, "objective.policy_loss", "tokens", "config") if name else policy_loss
 
 
 def policy_loss(tokens: Tokens, config: ObjectiveConfig) -> Tensor:

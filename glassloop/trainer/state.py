@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from glassloop.errors import UserError
+from glassloop.errors import UserError, refuse_newer
 
 FORMAT_VERSION = 1
 NAME = "state.json"
@@ -45,8 +45,7 @@ class State:
 def read_state(checkpoint: Path) -> State:
     try:
         state = json.loads((checkpoint / NAME).read_text())
-        if state["format_version"] > FORMAT_VERSION:
-            raise UserError(f"{checkpoint} was written by a newer glassloop. Upgrade to read it.")
+        refuse_newer(checkpoint, state["format_version"], FORMAT_VERSION)
         return State(**state)
     except (OSError, ValueError, KeyError, TypeError):
         raise DamagedCheckpoint(

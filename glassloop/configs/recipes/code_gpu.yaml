@@ -6,5 +6,5 @@ data:
   train: null
   eval: null
   system: Answer with one Python code block, using only the standard library.
-reward: {name: code}
+reward: {name: code, max_unreadable_answers: 0}
 rollout: {prompts_per_step: 64, max_new_tokens: 2048}

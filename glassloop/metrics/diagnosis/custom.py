@@ -8,7 +8,7 @@ from pathlib import Path
 from glassloop.errors import UserError
 from glassloop.metrics.diagnosis.finding import Finding, Rule
 from glassloop.metrics.diagnosis.rules import RULES
-from glassloop.user_code import load_callable, split_name
+from glassloop.user_code import load_callable
 
 FINDINGS = "findings.json"
 
@@ -16,8 +16,7 @@ FINDINGS = "findings.json"
 def load_rules(names: Sequence[str]) -> list[Rule]:
     rules: list[Rule] = []
     for name in names:
-        where, attribute = split_name(name, "a rule")
-        found = load_callable(where, attribute, "rule", f"def {attribute}(history)")
+        found = load_callable(name, "metrics.rules", "history")
         if not isinstance(found, Rule):
             raise UserError(f'{name} is no rule. Put @glassloop.rule("A/KEY") above it.')
         if found.name in {other.name for other in (*RULES, *rules)}:

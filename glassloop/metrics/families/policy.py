@@ -2,10 +2,11 @@
 
 import numpy as np
 
-from glassloop.metrics.batch import MAX_LOG_RATIO, Batch
+from glassloop.metrics.batch import Batch
 from glassloop.metrics.metric import Metric
 from glassloop.metrics.reducers import highest, like_loss, seq, tok, value
 from glassloop.metrics.splits import Split
+from glassloop.trajectory import MAX_LOG_RATIO
 
 
 def _clipped(b: Batch) -> np.ndarray:

@@ -9,7 +9,7 @@ from glassloop.metrics import validation
 from glassloop.metrics.custom import SECTION
 from glassloop.metrics.families import distillation, mismatch, policy, responses, rewards, speed
 from glassloop.metrics.splits import THIRDS, TURNS, Split
-from glassloop.terminal import printable
+from glassloop.text import printable
 
 _FAMILIES = {
     "Policy": [policy],

@@ -17,7 +17,7 @@ from glassloop.metrics.diagnosis.finding import Finding
 from glassloop.metrics.report.charts import SECTIONS, lay_out
 from glassloop.metrics.report.curves import Curves
 from glassloop.metrics.report.samples import choose_samples
-from glassloop.terminal import printable
+from glassloop.text import as_text, printable
 
 # With the chart library's 5 MB, these keep a page of any number of runs under 30 MB.
 CURVE_BYTES, SAMPLE_BYTES = 10_000_000, 11_000_000
@@ -47,7 +47,7 @@ def write_report(folders: Sequence[Path]) -> Path:
     )
     target = folders[0] / "report.html"
     try:
-        replace_text(target, page.encode(errors="backslashreplace").decode())
+        replace_text(target, as_text(page))
     except OSError as error:
         raise UserError(f"Cannot write {target}: {error.strerror}.") from None
     return target

@@ -14,7 +14,7 @@ import pyarrow.compute as pc
 from glassloop.errors import UserError
 from glassloop.metrics import trajectories
 from glassloop.metrics.report.curves import packed
-from glassloop.terminal import printable
+from glassloop.text import printable
 
 LEAST_STEPS, MOST_STEPS = 24, 300
 TOKEN_BYTES = 16  # a first guess, for the number of steps; the budget is kept by real sizes

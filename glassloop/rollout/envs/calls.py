@@ -91,9 +91,7 @@ class _EpisodeThread:
             try:
                 value = call()
                 if inspect.isawaitable(value):
-                    self._awaited = asyncio.run_coroutine_threadsafe(
-                        _guarded(value), _shared_loop()
-                    )
+                    self._awaited = on_shared_loop(value)
                     value = self._awaited.result()
             except BaseException as error:  # sys.exit included
                 failure = as_failure(error)
@@ -110,10 +108,10 @@ async def _guarded(pending: Awaitable[Any]) -> Any:
 _LOOP_LOCK = threading.Lock()
 
 
-def _shared_loop() -> asyncio.AbstractEventLoop:
+def on_shared_loop(pending: Awaitable[Any]) -> Future[Any]:
     """One loop for all episodes and steps, since async clients are tied to theirs."""
     with _LOOP_LOCK:
-        return _start_loop()
+        return asyncio.run_coroutine_threadsafe(_guarded(pending), _start_loop())
 
 
 @cache

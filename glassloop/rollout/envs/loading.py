@@ -1,13 +1,11 @@
 """From `rollout.env` to something that makes an environment for each episode."""
 
-import inspect
 from collections.abc import Callable
 from copy import deepcopy
 from dataclasses import dataclass
 from typing import Any
 
 from glassloop.configs.schema import Config
-from glassloop.errors import UserError, did_you_mean
 from glassloop.rollout.envs.calculator import calculator
 from glassloop.rollout.envs.python import python
 from glassloop.rollout.envs.retry import Retry
@@ -47,20 +45,6 @@ def load_environments(config: Config, grader: Grader | None) -> Environments | N
         return Environments(lambda _: tool)
     if name == "retry" and grader:
         return Environments(lambda problem: Retry(problem, grader, config.rollout.max_turns))
-
-    where, _, attribute = name.rpartition(":")
-    if not where or not attribute:
-        raise UserError(
-            f"There is no environment called {name!r}.{did_you_mean(name.lower(), BUILT_IN)} "
-            f"Set rollout.env to one of {', '.join(BUILT_IN)}, or to your own path.py:callable."
-        )
-    env = load_callable(where, attribute, "environment", f"class {attribute}")
-    try:
-        inspect.signature(env).bind({})
-    except (TypeError, ValueError) as error:
-        raise UserError(
-            f"The environment {name} cannot be made from a row ({error}). Give it one argument, "
-            "as in `def __init__(self, row)`."
-        ) from None
+    env = load_callable(name, "rollout.env", "row", built_in=BUILT_IN)
     # A copy, so that an episode that changes its row changes no other's.
     return Environments(lambda problem: env(deepcopy(problem.row)), config.rollout.env_timeout_s)

@@ -8,7 +8,7 @@ from typing import Any
 
 from transformers.utils import get_json_schema
 
-from glassloop.rollout.rewards.verdicts import as_text
+from glassloop.text import as_text
 from glassloop.trajectory import Message
 
 

@@ -1,6 +1,5 @@
 """An environment that answers the model's tool calls, until a turn holds none."""
 
-import asyncio
 import inspect
 import json
 from collections.abc import Callable
@@ -8,9 +7,9 @@ from typing import Any
 
 from pydantic import ConfigDict, Field, ValidationError, create_model
 
+from glassloop.rollout.envs.calls import on_shared_loop
 from glassloop.rollout.envs.tool_calls import Call, parse_calls
-from glassloop.rollout.rewards.verdicts import as_text
-from glassloop.rollout.sandbox import shortened
+from glassloop.text import as_text, shortened, text_or_json
 from glassloop.trajectory import Message
 
 MAX_CALLS = 8
@@ -72,10 +71,7 @@ class ToolEnv:
             for name, field in type(checked).model_fields.items()
         }
         reply = self._functions[call.name](**given)
-        reply = asyncio.run(reply) if inspect.iscoroutine(reply) else reply
-        if isinstance(reply, str):
-            return reply
-        return json.dumps(reply, ensure_ascii=False, default=str)
+        return text_or_json(on_shared_loop(reply).result() if inspect.isawaitable(reply) else reply)
 
     def _usage(self, name: str) -> str:
         return " ".join(

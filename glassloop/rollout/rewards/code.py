@@ -9,7 +9,8 @@ from typing import Any
 
 from glassloop.rollout.rewards.code_blocks import find_program
 from glassloop.rollout.rewards.code_tests import Tests, read_tests
-from glassloop.rollout.sandbox import Run, Sandbox, shortened
+from glassloop.rollout.sandbox import Run, Sandbox
+from glassloop.text import shortened
 
 HARNESS = Path(__file__).with_name("code_harness.py").read_text()
 NO_PROGRAM = "No program was found. Give the solution in a ```python block."

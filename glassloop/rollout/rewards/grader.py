@@ -1,5 +1,6 @@
 """Grades responses in worker processes, so that no reward can hang or crash the trainer."""
 
+import logging
 import math
 import os
 import sys
@@ -16,6 +17,8 @@ from glassloop.rollout.rewards.process import Launch, RewardProcess
 from glassloop.rollout.rewards.verdicts import with_threshold
 from glassloop.rollout.sandbox import START_LIMIT_S, Sandbox, share_of_cores
 from glassloop.trajectory import Grade, Problem
+
+log = logging.getLogger(__name__)
 
 CLOSED = Grade(error="the grader was closed")
 
@@ -61,10 +64,19 @@ class Grader:
                     f"reward.by_source names {key!r}, but no row has that source."
                     f"{did_you_mean(key, sources)} Use one of: {', '.join(sources)}."
                 )
+        unreadable: list[UserError] = []
         for problem in problems:
             weights = self._weights_for(problem)
-            for name in weights:
-                check_gold(name, problem)
+            try:
+                for name in weights:
+                    check_gold(name, problem)
+            except UserError as error:
+                unreadable.append(error)
+                if len(unreadable) > self._config.max_unreadable_answers:
+                    more = "reward.max_unreadable_answers lets a few such rows pass."
+                    raise UserError(f"{unreadable[0]} {more}") from None
+        if unreadable:
+            log.warning(f"{len(unreadable)} rows will count as reward errors. {unreadable[0]}")
 
     def submit(self, problem: Problem, response: str) -> Future[Grade]:
         """Queue a response, from any thread. A failure arrives as a Grade with an error."""

@@ -9,6 +9,7 @@ from dataclasses import replace
 from typing import Any
 
 from glassloop.credentials import redact
+from glassloop.text import as_text
 from glassloop.trajectory import Grade
 
 
@@ -66,11 +67,6 @@ def with_threshold(grade: Grade, threshold: float) -> Grade:
     if grade.score is None or grade.correct is not None:
         return grade
     return replace(grade, correct=grade.score >= threshold)
-
-
-def as_text(value: Any) -> str:
-    """Text that any file can hold: lone surrogates are written as escapes."""
-    return str(value).encode(errors="backslashreplace").decode()
 
 
 def as_failure(error: BaseException) -> str:

@@ -6,7 +6,6 @@ from glassloop.rollout.sandbox.runner import (
     Sandbox,
     SandboxError,
     share_of_cores,
-    shortened,
 )
 
-__all__ = ["START_LIMIT_S", "Run", "Sandbox", "SandboxError", "share_of_cores", "shortened"]
+__all__ = ["START_LIMIT_S", "Run", "Sandbox", "SandboxError", "share_of_cores"]

@@ -140,12 +140,6 @@ class Sandbox:
             yield process
 
 
-def shortened(output: str, most: int) -> str:
-    """At most so many characters, for a model to read. Both ends stay: errors come last."""
-    half = (most - 5) // 2
-    return output if len(output) <= most else f"{output[:half]} ... {output[-half:]}"
-
-
 def _unnamed_file(text: str) -> IO[bytes]:
     """Opened again for reading alone, so that the program cannot write to the disk through it."""
     with tempfile.TemporaryFile() as file:
