@@ -1,4 +1,5 @@
 import os
+import runpy
 from functools import cache
 from pathlib import Path
 
@@ -9,6 +10,10 @@ from hypothesis import settings
 os.environ["OMP_NUM_THREADS"] = "1"
 # The tests compare against float32 and float64 on the CPU, wherever they run.
 os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
+STARTUP = Path(__file__).with_name("startup")
+runpy.run_path(STARTUP / "sitecustomize.py")
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(STARTUP), os.getenv("PYTHONPATH")]))
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=50)
 settings.load_profile("seeded")

@@ -177,7 +177,8 @@ def test_a_teacher_equal_to_the_student_has_no_gap(cluster, models, stage, dtype
     groups = make_groups(ADVANTAGES)
     assert update(policy, groups)["loss"] == pytest.approx(0, abs=1e-6)
     for _, t in samples(groups):
-        assert not t.tokens["teacher_gap"].any() and (t.tokens["topk_overlap"] == 1).all()
+        # ZeRO moves the student's weights in memory, which can change a product's last bit.
+        assert abs(t.tokens["teacher_gap"]).max() < 2e-6 and (t.tokens["topk_overlap"] == 1).all()
 
 
 def test_each_column_matches_float64(cluster, models):

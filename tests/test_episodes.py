@@ -2,6 +2,7 @@
 
 import asyncio
 import threading
+import time
 from contextlib import closing
 from itertools import groupby
 
@@ -237,6 +238,7 @@ def test_an_interrupted_rollout_closes_its_environments(play, engine, monkeypatc
         def __init__(self, problem):
             super().__init__(problem)
             made.append(self)
+            time.sleep(0.3 * (len(made) == 5))  # the stop comes while this one is being made
 
         def close(self):
             closed.append(self)

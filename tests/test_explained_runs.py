@@ -26,7 +26,7 @@ def saved(folder):
 
 def test_a_critical_finding_is_told_once_saved_and_stops_the_run(task, tmp_path, capfd):
     settings = *BROKEN, "run={stop_on_critical: true, wandb: offline}"
-    with pytest.raises(UserError, match=r"for mismatch\. Step 3 is saved"):
+    with pytest.raises(UserError, match=r"for mismatch\..*\nStep 3 is saved"):
         train(task, tmp_path, *settings)
     assert max(read_steps(tmp_path)) == 3 and not (tmp_path / "model").exists()
     assert "fallen behind" in (tmp_path / "report.html").read_text()

@@ -55,7 +55,7 @@ class Episode:
             return
         exchange = self._exchange = Exchange(self._rules.codec.opening(self.group.problem))
         try:
-            self._env = yield from self._call(exchange, lambda: envs.make(self.group.problem))
+            self._env = yield from self._call(exchange, lambda: self._make(envs))
             yield from self._open(exchange)
             yield from self._converse(exchange)
         except TemplateFailure as error:
@@ -87,6 +87,11 @@ class Episode:
             exchange=self._exchange,
             grade=self.verdict or Grade(),
         )
+
+    def _make(self, envs: Environments) -> Any:
+        """Noted at once, so that it is closed even if a stop comes before the call's outcome."""
+        self._env = envs.make(self.group.problem)
+        return self._env
 
     def _open(self, exchange: Exchange) -> Waits:
         given = yield from self._call(exchange, lambda: self._env.reset())

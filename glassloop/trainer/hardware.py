@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -42,6 +43,7 @@ def forward_flops(model: Any, trained_only: bool = False) -> Callable[[Work], in
     )
 
 
+@cache
 def peak_flops(device: torch.device, dtype: torch.dtype) -> float:
     """The data sheet's figure where we have one, else the best of a few large matrix products."""
     on_gpu = device.type == "cuda"
