@@ -17,7 +17,7 @@ demo: $(INSTALLED)
 test: lint bubblewrap chromium
 	$(BIN)/pytest $(PARALLEL)
 
-quick: lint bubblewrap chromium
+quick: lint bubblewrap
 	$(BIN)/pytest $(PARALLEL) -m "not slow"
 
 # The tests that need these two skip without them, so a machine that cannot install one is no failure.

@@ -188,8 +188,8 @@ MISTAKES = {
     "teacher.url=localhost:1": "must start with http://",
     "reward.name=null": "has no reward",
     "rollout.env=calculater": "Did you mean calculator?",
-    "rollout.env=nowhere.py:Env": "The environment file nowhere.py does not exist",
-    "rollout.env=json:JSONDecoder": "Give it one argument",
+    "rollout.env=nowhere.py:Env": "nowhere.py of rollout.env does not exist",
+    "rollout.env=json:JSONDecoder": "def JSONDecoder(row)",
 }
 
 

@@ -110,6 +110,7 @@ def lines_of(box):
     return {trace["name"]: dict(zip(trace["x"], trace["y"], strict=True)) for trace in traces}
 
 
+@pytest.mark.slow
 def test_charts_overlay_splits_with_the_logged_values(run, visit):
     box, steps = chart(visit(run), "response_stats/response_len"), read_steps(run)
     for name, part in (("all", ""), ("correct", "correct/"), ("incorrect", "incorrect/")):
@@ -131,6 +132,7 @@ def test_every_key_is_on_a_chart_with_a_meaning(run):
     )
 
 
+@pytest.mark.slow
 def test_findings_come_first_and_lead_to_their_curves(run, visit):
     page = visit(run)
     assert page.locator("main > section").first.get_attribute("id") == "findings"
@@ -142,6 +144,7 @@ def test_findings_come_first_and_lead_to_their_curves(run, visit):
     assert chart(page, "response_stats/truncated_frac").locator(".shapelayer path").count() == 1
 
 
+@pytest.mark.slow
 def test_the_search_reads_names_and_meanings(run, visit):
     page = visit(run)
     page.fill("#search", "ZLIB shrinks")
@@ -151,6 +154,7 @@ def test_the_search_reads_names_and_meanings(run, visit):
     assert page.locator("#no-match").is_visible()
 
 
+@pytest.mark.slow
 def test_the_filters_choose_what_the_files_hold(run, visit):
     page = visit(run)
     page.select_option("#step", label="2")
@@ -172,6 +176,7 @@ def test_the_filters_choose_what_the_files_hold(run, visit):
     assert len(wanted) == 10
 
 
+@pytest.mark.slow
 def test_turns_are_shaded_and_all_text_stays_text(run, visit):
     page = visit(run)
     sample = page.locator(".sample").first
@@ -187,6 +192,7 @@ def test_turns_are_shaded_and_all_text_stays_text(run, visit):
     assert page.locator("img, b, [href$='x.html']").count() == 0 and "<b>first" in page.title()
 
 
+@pytest.mark.slow
 def test_several_runs_share_charts_and_a_killed_one_opens(run, models, visit, tmp_path):
     killed = write_run(tmp_path / "killed", models(), 4, seed=9)
     log = killed / "metrics.jsonl"
@@ -204,6 +210,7 @@ def test_several_runs_share_charts_and_a_killed_one_opens(run, models, visit, tm
     page.wait_for_function("() => document.documentElement.scrollWidth <= 360")
 
 
+@pytest.mark.slow
 def test_a_run_with_no_whole_line_yet_opens(tmp_path, visit, capsys):
     assert main(["report", str(tmp_path)]) == 2 and "no metrics.jsonl" in capsys.readouterr().err
     (tmp_path / "metrics.jsonl").write_text('{"step": 1, "rew')

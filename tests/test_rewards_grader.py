@@ -181,7 +181,7 @@ def test_math_errors_and_timeouts_are_not_wrong_answers():
         ("{}/absent.py:run", "does not exist"),
         ("{}/mine.py:rum", "Did you mean run?"),
         ("{}/mine.py:HALF", "no function called 'HALF'"),
-        ("{}/mine.py:narrow", "keywords response, answer and row"),
+        ("{}/mine.py:narrow", "def narrow(response, answer, row)"),
         ("{}/broken.py:run", "no_such_package"),
         ("{}/dies.py:run", "exited with code 3"),
     ],
