@@ -83,7 +83,7 @@ def torchrun(*arguments, ranks=2, timeout=900):
     """Runs a module on loopback. On a timeout, torchrun is told to end its ranks."""
     command = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}"]
     command += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
+    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "PYTEST_ADDOPTS": ""}
     with subprocess.Popen(
         [*command, "-m", *map(str, arguments)],
         stdout=subprocess.PIPE,
