@@ -2,6 +2,7 @@
 
 import shlex
 import sys
+import traceback
 from collections.abc import Iterator
 from contextlib import suppress
 from importlib import metadata
@@ -10,10 +11,26 @@ from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
 _MODULES = {"yaml": "pyyaml"}  # any other is named as its package is
+# vLLM brings them along, and transformers imports them wherever they are installed.
+_MEDIA = ("torchvision", "torchaudio", "torchcodec")
 
 
-def pip_install(*wanted: object) -> str:
-    return shlex.join([sys.executable, "-m", "pip", "install", *map(str, wanted)])
+def explain(error: BaseException | None) -> str | None:
+    """What to do about an error that comes from what is installed; None for any other."""
+    while error:  # transformers wraps the errors of its lazy imports
+        for frame, _ in traceback.walk_tb(error.__traceback__):
+            name = frame.f_globals.get("__name__")
+            if name in _MEDIA and frame.f_code.co_name == "<module>":
+                return (
+                    f"{name} does not load, as when it is built for another torch: {error}\n"
+                    f"glassloop does not need it. Run: {_pip('uninstall', '--yes', *_MEDIA)}"
+                )
+        if isinstance(error, ModuleNotFoundError):
+            module = (error.name or "").partition(".")[0]
+            if fix := fix_for(module):
+                return f"The package {module} is missing. {fix}"
+        error = error.__cause__
+    return None
 
 
 def fix_for(module: str) -> str | None:
@@ -21,8 +38,8 @@ def fix_for(module: str) -> str | None:
     name = canonicalize_name(_MODULES.get(module, module))
     found = (r for r in _requirements("glassloop") if canonicalize_name(r.name) == name)
     if (requirement := next(found, None)) and name == "vllm":
-        return f"On a CPU, run `make install` in a clone. On a GPU: {pip_install(requirement)}"
-    return f"Run: {pip_install(requirement)}" if requirement else None
+        return f"On a CPU, run `make install` in a clone. On a GPU: {_pip('install', requirement)}"
+    return f"Run: {_pip('install', requirement)}" if requirement else None
 
 
 def mismatches() -> Iterator[str]:
@@ -36,8 +53,12 @@ def mismatches() -> Iterator[str]:
             if not requirement.specifier.contains(found, prereleases=True):
                 yield (
                     f"{owner} needs {requirement}, but {found} is installed. "
-                    f"Run: {pip_install(requirement)}"
+                    f"Run: {_pip('install', requirement)}"
                 )
+
+
+def _pip(*arguments: object) -> str:
+    return shlex.join([sys.executable, "-m", "pip", *map(str, arguments)])
 
 
 def _requirements(package: str) -> Iterator[Requirement]:

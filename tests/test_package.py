@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 import glassloop
-from glassloop.dependencies import mismatches
+from glassloop.dependencies import explain, mismatches
 
 ROOT = Path(__file__).parents[1]
 
@@ -70,6 +70,24 @@ def test_a_missing_package_gets_its_command(module, command, wanted):
     result = python(code + "sys.exit(main())", command)
     assert result.returncode == 2 and "Traceback" not in result.stderr
     assert f"-m pip install '{wanted}" in result.stderr
+
+
+@pytest.mark.parametrize("name", ["torchvision", "torchaudio", "torchcodec"])
+def test_a_media_package_for_another_torch_gets_its_command(name, tmp_path):
+    (tmp_path / f"{name}.py").write_text("raise RuntimeError('operator nms does not exist')")
+    # As in transformers, whose own error names no package.
+    wrapped = f"try: import {name}\nexcept Exception as e: raise ModuleNotFoundError('A') from e"
+    (tmp_path / "yaml.py").write_text(wrapped)
+    code = f"import sys; sys.path[:0] = ['{tmp_path}']; from glassloop.scripts.cli import main\n"
+    result = python(code + "sys.exit(main())", "recipes")
+    assert result.returncode == 2 and "Traceback" not in result.stderr
+    assert f"{name} does not load" in result.stderr and "operator nms" in result.stderr
+    assert "-m pip uninstall --yes torchvision torchaudio torchcodec" in result.stderr
+
+
+def test_other_errors_are_not_blamed_on_the_install():
+    assert explain(RuntimeError("torchvision")) is None
+    assert explain(ModuleNotFoundError("No module named 'mine'", name="mine")) is None
 
 
 def test_a_version_out_of_range_gets_its_command(monkeypatch):

@@ -62,10 +62,11 @@ def _run(name: str, arguments: list[str]) -> None:
         parser = argparse.ArgumentParser(f"glassloop {name}", description=command.__doc__)
         command.add_arguments(parser)
         command.run(parser.parse_intermixed_args(arguments))
-    except ModuleNotFoundError as error:
-        from glassloop.dependencies import fix_for
+    except UserError:
+        raise
+    except Exception as error:
+        from glassloop.dependencies import explain
 
-        module = (error.name or "").partition(".")[0]
-        if not (fix := fix_for(module)):
+        if not (message := explain(error)):
             raise
-        raise UserError(f"The package {module} is missing. {fix}") from None
+        raise UserError(message) from None
