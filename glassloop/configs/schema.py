@@ -44,8 +44,9 @@ class Section(BaseModel):
 class ModelConfig(Section):
     name: Name
     """A hub id or a folder that holds a causal language model and its tokenizer."""
-    dtype: Literal["auto", "float32", "bfloat16"] = "auto"
-    """`auto` is bfloat16 on a GPU and float32 on a CPU. Master weights are always float32."""
+    dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
+    """The [precision](precision.md) of sampling and of each pass. `auto` is bfloat16 on a GPU,
+    float16 on one without it, and float32 on a CPU. Master weights are always float32."""
     trust_remote_code: bool = False
     """Run Python code that comes with the model."""
     lora_rank: int = Field(0, ge=0)
@@ -106,7 +107,7 @@ class RewardConfig(Section):
 
 class RolloutConfig(Section):
     engine: Literal["auto", "vllm", "transformers"] = "auto"
-    """`auto` is vLLM when it is installed."""
+    """`auto` is vLLM when a build for this device is installed."""
     prompts_per_step: int = Field(8, ge=1)
     """Groups in a step, over all ranks."""
     samples_per_prompt: int = Field(8, ge=1)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from importlib import metadata
 from importlib.util import find_spec
 from typing import Any, Protocol
 
@@ -66,6 +67,25 @@ def choose_engine(config: RolloutConfig) -> str:
             "rollout.engine=vllm and rollout.tensor_parallel need vLLM, which is not installed. "
             f"Set rollout.engine=transformers, or install it. {fix_for('vllm')}"
         )
-    if config.engine == "auto":
-        return "vllm" if installed else "transformers"
-    return config.engine
+    if config.engine == "transformers" or not installed:
+        return "transformers"
+    if not vllm_lacks_its_gpu():
+        return "vllm"
+    if config.engine == "vllm" or config.tensor_parallel > 1:
+        raise UserError(
+            "This build of vLLM needs a GPU, and torch sees none. Check the driver and "
+            "CUDA_VISIBLE_DEVICES, or set rollout.engine=transformers."
+        )
+    return "transformers"
+
+
+def vllm_lacks_its_gpu() -> bool:
+    """A build for CPUs has another package name, or says so in its version."""
+    try:
+        if "cpu" in metadata.version("vllm"):
+            return False
+    except metadata.PackageNotFoundError:
+        return False
+    import torch
+
+    return not torch.cuda.is_available()

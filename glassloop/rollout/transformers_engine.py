@@ -1,12 +1,14 @@
 """An engine on transformers alone, for machines and models that vLLM does not serve."""
 
 from collections.abc import Iterable
+from functools import cache, partial
 from typing import Any
 
 import torch
 from transformers import GenerationConfig, TopKLogitsWarper, TopPLogitsWarper
 
 from glassloop.rollout.engine import ABORTED, Completion, Request
+from glassloop.rollout.stops import StopTexts
 
 BATCH_SIZE = 64
 
@@ -23,7 +25,7 @@ class TransformersEngine:
         self._interruptible = interruptible
         self.model = model.requires_grad_(False).to(device)
         self.model.generation_config = GenerationConfig()  # no defaults from the model's files
-        self._tokenizer = tokenizer
+        self._stop_texts = cache(partial(StopTexts, tokenizer=tokenizer))
         self._device = device
         self._waiting: list[_Draw] = []
         self._asleep = False
@@ -31,7 +33,8 @@ class TransformersEngine:
     def submit(self, request: Request) -> None:
         if self._asleep:
             raise RuntimeError("The engine is asleep and holds no weights: sync it first.")
-        self._waiting.append(_Draw(request, self._tokenizer, self._device))
+        stops = self._stop_texts(request.sampling.stop) if request.sampling.stop else None
+        self._waiting.append(_Draw(request, stops, self._device))
 
     def poll(self) -> list[Completion]:
         if not (draws := self._waiting[:BATCH_SIZE]):
@@ -88,12 +91,12 @@ class TransformersEngine:
 class _Draw:
     """One request's tokens so far, and its own random stream."""
 
-    def __init__(self, request: Request, tokenizer: Any, device: torch.device) -> None:
+    def __init__(self, request: Request, stops: StopTexts | None, device: torch.device) -> None:
         self.request = request
         self.ids: list[int] = []
         self.logprobs: list[float] = []
         self.finish_reason = ""
-        self._tokenizer = tokenizer
+        self._stops = stops
         self._generator = torch.Generator(device).manual_seed(request.seed)
 
     def next_token(self, logits: torch.Tensor) -> int:
@@ -113,15 +116,8 @@ class _Draw:
         self.ids.append(token)
         self.logprobs.append(float(logits.log_softmax(-1)[0, token]))
 
-        if token in sampling.stop_ids or self._wrote_stop_text():
+        if token in sampling.stop_ids or (self._stops and self._stops.completed_by(self.ids)):
             self.finish_reason = "stop"
         elif len(self.ids) == sampling.max_new_tokens:
             self.finish_reason = "length"
         return token
-
-    def _wrote_stop_text(self) -> bool:
-        # A token holds at least one byte, so only the last few can have completed the text.
-        return any(
-            stop in self._tokenizer.decode(self.ids[-len(stop.encode()) - 1 :])
-            for stop in self.request.sampling.stop
-        )

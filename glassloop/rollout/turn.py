@@ -52,17 +52,9 @@ class Turn:
             if stop := self._stop_across(start, decode):
                 del self.ids[stop:], self.logprobs[stop:], self.versions[stop:]
                 reason = "stop"
-            elif start and reason == "stop" and not self._has_stopped(decode):
-                # Resumed inside a character, vLLM looks for stop texts in the whole context too.
-                reason = "length" if len(self.ids) == end else ABORTED
             if reason == "length" and loop_tokens and len(self.ids) == end < limit:
                 reason = "loop" if is_loop(self.ids[-loop_tokens:]) else ABORTED
             self.finish_reason = "" if reason == ABORTED else reason
-
-    def _has_stopped(self, decode: Decode) -> bool:
-        if not self.sampling.stop or self.ids[-1] in self.sampling.stop_ids:
-            return True
-        return any(text in decode(self.ids) for text in self.sampling.stop)
 
     def _stop_across(self, seam: int, decode: Decode) -> int | None:
         """Where a stop text ends that began in an earlier request, and so escaped the engine."""

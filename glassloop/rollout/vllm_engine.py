@@ -4,6 +4,7 @@ import os
 import traceback
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -12,7 +13,9 @@ from transformers.core_model_loading import revert_weight_conversion
 from glassloop.configs.schema import Config
 from glassloop.dependencies import fix_for
 from glassloop.errors import UserError, did_you_mean
+from glassloop.rollout.codec import open_tokenizer
 from glassloop.rollout.engine import Completion, Request
+from glassloop.rollout.stops import StopTexts
 
 # The trainer's log-probs, or the ranks' process group, rest on these.
 _FIXED_ARGS = {
@@ -42,6 +45,11 @@ def check_engine_args(args: dict[str, Any]) -> None:
         raise UserError(
             "vLLM's max_model_len is the longest prompt plus max_new_tokens. Remove "
             "rollout.engine_args.max_model_len, and set data.max_prompt_tokens instead."
+        )
+    if args.get("speculative_config") and not torch.cuda.is_available():
+        raise UserError(
+            "On a CPU, vLLM gives drafted tokens a log-prob of NaN. "
+            "Remove rollout.engine_args.speculative_config."
         )
     vllm = _import_vllm()
     known = {*vllm.EngineArgs.__dataclass_fields__, *vllm.LLM.__init__.__annotations__}
@@ -88,6 +96,8 @@ class VllmEngine:
                 "rollout.engine=transformers."
             ) from None
         self._asleep = False
+        model = config.model.name, config.model.trust_remote_code, "model.name"
+        self._stop_texts = cache(lambda texts: StopTexts(texts, open_tokenizer(*model)[1]))
 
     def submit(self, request: Request) -> None:
         if self._asleep:
@@ -99,17 +109,22 @@ class VllmEngine:
             top_p=sampling.top_p,
             top_k=sampling.top_k,
             seed=request.seed,
-            stop=list(sampling.stop),
             stop_token_ids=list(sampling.stop_ids),
             ignore_eos=True,  # `stop_ids` alone decides, as in the other engine
-            detokenize=bool(sampling.stop),
-            skip_special_tokens=False,
+            detokenize=False,
             logprobs=0,  # the sampled token's and no other
             flat_logprobs=True,
             output_kind=self._vllm.sampling_params.RequestOutputKind.FINAL_ONLY,
         )
         prompt = {"type": "token", "prompt_token_ids": request.prompt_ids}
-        self.llm.llm_engine.add_request(request.id, prompt, params)
+        engine = self.llm.llm_engine
+        own_id = engine.add_request(request.id, prompt, params)
+        if sampling.stop:
+            # To find stop texts itself, vLLM decodes every token twice, which doubles the host's
+            # work. So we replace the private method that is given each request's new tokens.
+            collector = engine.output_processor.request_states[own_id].detokenizer
+            stops = self._stop_texts(sampling.stop)
+            collector.update = partial(_extend_until_stop, collector.token_ids, stops)
 
     def poll(self) -> list[Completion]:
         return [_completion(result) for result in self.llm.llm_engine.step()]
@@ -158,6 +173,15 @@ def batch_limits(samples: int, given: dict[str, Any]) -> dict[str, int]:
     if size > 512 and not {"cudagraph_capture_sizes", "compilation_config"} & given.keys():
         limits["max_cudagraph_capture_size"] = size
     return limits
+
+
+def _extend_until_stop(ids: list[int], stops: StopTexts, new: list[int], _: bool) -> str | None:
+    """vLLM ends the request when this returns any text."""
+    for token in new:
+        ids.append(token)
+        if token in stops.closers and stops.completed_by(ids):
+            return "stop"
+    return None
 
 
 def _completion(result: Any) -> Completion:

@@ -17,7 +17,10 @@ def add_config_arguments(parser: ArgumentParser) -> None:
     )
 
 
+def names_config(settings: list[str]) -> bool:
+    return bool(settings) and ("=" not in settings[0] or Path(settings[0][:255]).is_file())
+
+
 def read_config(args: Namespace) -> Config:
     settings = list(args.settings)
-    named = settings and ("=" not in settings[0] or Path(settings[0][:255]).is_file())
-    return load_config(settings.pop(0) if named else "quickstart", settings)
+    return load_config(settings.pop(0) if names_config(settings) else "quickstart", settings)

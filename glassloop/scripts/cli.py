@@ -12,9 +12,11 @@ from glassloop.credentials import redact
 from glassloop.errors import UserError
 from glassloop.text import printable
 
-# Each is a module of this package with `add_arguments(parser)` and `run(args)`.
+# Each is a module of this package with `add_arguments(parser)` and `run(args)`, which may return
+# an exit status.
 COMMANDS = {
     "train": "train a model",
+    "check": "check that training works on this machine, or that a config fits it",
     "recipes": "list the shipped configs, or print one",
     "eval": "run validation alone",
     "grade": "score a file of responses with a reward",
@@ -43,7 +45,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):  # models write more than some locales can show
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        _run(chosen.command, chosen.arguments)
+        return _run(chosen.command, chosen.arguments)
     except UserError as error:
         print(f"glassloop: error: {printable(redact(str(error)))}", file=sys.stderr)
         return 2
@@ -53,15 +55,14 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         print("glassloop: interrupted", file=sys.stderr)
         return 130
-    return 0
 
 
-def _run(name: str, arguments: list[str]) -> None:
+def _run(name: str, arguments: list[str]) -> int:
     try:
         command = import_module(f"glassloop.scripts.{name}")
         parser = argparse.ArgumentParser(f"glassloop {name}", description=command.__doc__)
         command.add_arguments(parser)
-        command.run(parser.parse_intermixed_args(arguments))
+        return command.run(parser.parse_intermixed_args(arguments)) or 0
     except UserError:
         raise
     except Exception as error:

@@ -11,7 +11,7 @@ from glassloop.text import printable
 def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("checkpoint", type=Path, help="such as RUN_DIR/checkpoints/step_000010")
     parser.add_argument("out_dir", type=Path, help="a new or empty folder")
-    parser.add_argument("--dtype", choices=["float32", "bfloat16"], default="float32")
+    parser.add_argument("--dtype", choices=["float32", "bfloat16", "float16"], default="float32")
     parser.add_argument("--trust-remote-code", action="store_true", help="run the model's own code")
     parser.add_argument("--adapter", action="store_true", help="LoRA's adapter alone, not merged")
     parser.add_argument("--base", metavar="MODEL", help="LoRA's base model, if it has moved")

@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.nn.attention import flex_attention as flex
 from transformers import AttentionInterface
 
+from glassloop.trainer.compiling import compiled
 from glassloop.trainer.packing import Packed
 
 NAME = "glassloop_shared_prompts"
@@ -106,11 +107,8 @@ class SharedPrompts:
 
 @cache
 def _for_device(function: Callable[..., Any], on_gpu: bool) -> Callable[..., Any]:
-    if not on_gpu:
-        return function
-    # Student, teacher, training and scoring each need a graph. Past the limit of 8, flex attention
-    # would silently run uncompiled and build whole score matrices. `fullgraph` raises instead.
-    return torch._dynamo.config.patch(recompile_limit=64)(torch.compile(function, fullgraph=True))
+    # Uncompiled, flex attention builds whole score matrices. `fullgraph` raises an error instead.
+    return compiled(function, fullgraph=True) if on_gpu else function
 
 
 def _dense_attention(

@@ -14,6 +14,10 @@ from glassloop.errors import UserError
 
 T = TypeVar("T")
 
+# Ranks wait for each other while one writes a large checkpoint, which can outlast NCCL's own limit
+# of 10 minutes. The watchdog notices a dead rank long before this.
+TIMEOUT = timedelta(hours=3)
+
 
 class Cluster:
     def __init__(self) -> None:
@@ -31,10 +35,12 @@ class Cluster:
         if not dist.is_initialized():
             # One process needs no rendezvous, and so no free port.
             meeting: Any = {"store": dist.HashStore(), "rank": 0, "world_size": 1} if alone else {}
-            dist.init_process_group("nccl" if self.device.type == "cuda" else "gloo", **meeting)
+            backend = "nccl" if self.device.type == "cuda" else "gloo"
+            dist.init_process_group(backend, timeout=TIMEOUT, **meeting)
             atexit.register(dist.destroy_process_group)
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
-        self._host_group = dist.new_group(backend="gloo")  # Python objects stay off the GPU
+        # Python objects travel on this group, which keeps them off the GPU.
+        self._host_group = dist.new_group(backend="gloo", timeout=TIMEOUT)
         # The watchdog's. A dead process's connections close at once; a silent machine's do not.
         self.pulse_group = dist.new_group(backend="gloo", timeout=timedelta(minutes=10))
 
@@ -57,6 +63,16 @@ class Cluster:
                 raise result
             results.append(result)
         return results
+
+
+def unusable_gpus() -> str:
+    """What is wrong if the driver shows cards that torch cannot use; else nothing."""
+    if torch.cuda.is_available() or not torch.cuda.device_count():
+        return ""
+    return (
+        f"This machine has a GPU that torch cannot use. torch needs a driver for CUDA "
+        f"{torch.version.cuda}: update the driver, or set CUDA_VISIBLE_DEVICES= to use the CPU."
+    )
 
 
 @cache

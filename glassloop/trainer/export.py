@@ -22,7 +22,7 @@ def export(
     try:
         if stored := lora.base_of(checkpoint):
             model = _open_base(base or stored, trained_on, trust)
-            model = lora.merge_into(model, checkpoint).to(getattr(torch, dtype))
+            model = lora.merge_into(model, checkpoint, getattr(torch, dtype))
         else:
             load = AutoModelForCausalLM.from_pretrained
             model = load(checkpoint, dtype=dtype, trust_remote_code=trust)

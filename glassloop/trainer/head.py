@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from glassloop.trainer.divergence import Comparison, TopTokens
-from glassloop.trainer.readout import column_names, read_logits
+from glassloop.trainer.readout import column_names, read_logits, slope_dtype
 
 # A CPU reads a chunk in blocks of about this many logits a thread, which stay in its cache.
 BLOCK = 2**18
@@ -24,6 +24,7 @@ class Loss:
     of: Callable[[dict[str, Tensor]], Tensor]
     reads: tuple[str, ...] = ("logprobs",)  # the columns at which it has a gradient
     by_token: bool = True  # whether a token's gradient depends on that token's columns alone
+    scale: float = 1.0  # float16's loss scale, which the backward pass will multiply it by
 
 
 class Logits:
@@ -85,7 +86,8 @@ class ChunkedHead(nn.Module):
             if loss is None:
                 return sweep.columns, None
             value, gradients = sweep.differentiate(chunks, loss)
-        return sweep.columns, _Known.apply(value, gradients, states, self.weight, self.bias)
+        inputs = states, self.weight, self.bias
+        return sweep.columns, _Known.apply(value, gradients, loss.scale, *inputs)
 
 
 class _Sweep:
@@ -127,14 +129,16 @@ class _Sweep:
         if not logits.is_cpu:
             return read_rows(slice(None))
         size = max(1, BLOCK // logits.shape[1]) * torch.get_num_threads()
-        slopes = [torch.empty_like(logits) if i else logits for i in range(len(sloped))]
+        slopes = [torch.empty_like(logits, dtype=slope_dtype(logits)) for _ in sloped]
+        if slopes and slopes[0].dtype == logits.dtype:
+            slopes[0] = logits  # each block is overwritten once it has been read
         for rows in (slice(start, start + size) for start in range(0, len(logits), size)):
             for whole, part in zip(slopes, read_rows(rows), strict=True):
                 whole[rows] = part
         return slopes
 
     def differentiate(self, chunks: list[slice], loss: Loss) -> tuple[Tensor, list[Tensor | None]]:
-        """The loss, and its gradients at the states, the weight and the bias."""
+        """The loss, and the scaled loss's gradients at the states, the weight and the bias."""
         states, weight, exact = self._states, self._head.weight, self.columns.dtype
         d_states = torch.empty_like(states)
         d_weight, d_bias = (
@@ -150,6 +154,7 @@ class _Sweep:
                 d_logits.addcmul_(slope, pull[at, None])
             if d_bias is not None:
                 d_bias += d_logits.sum(0, dtype=exact)
+            d_logits = d_logits.to(states.dtype)
             if weight is None:
                 d_states[at] = d_logits
                 continue
@@ -158,32 +163,37 @@ class _Sweep:
                 continue
             if weight.dtype == exact:
                 d_weight.addmm_(d_logits.T, states[at])
+            elif weight.is_cuda:  # one kernel, which adds to the float32 sum as it multiplies
+                torch.addmm(d_weight, d_logits.T, states[at], out_dtype=exact, out=d_weight)
             else:
                 d_weight += d_logits.T @ states[at]
         return value, [d_states, d_weight, d_bias]
 
     def _pulls(self, loss: Loss, names: tuple[str, ...]) -> tuple[Tensor, tuple[Tensor, ...]]:
-        """The loss and its gradient at these columns, which is right for the tokens read so far."""
+        """The loss, and its scaled gradient at these columns, right for the tokens read so far."""
         columns = dict(zip(self._names, self.columns.clone(), strict=True))
         with torch.enable_grad():
             leaves = {name: columns[name].detach().requires_grad_() for name in names}
             value = loss.of(columns | leaves)
         pulls = torch.autograd.grad(value, list(leaves.values()), materialize_grads=True)
-        return value.detach(), pulls
+        return value.detach(), tuple(pull * loss.scale for pull in pulls)
 
 
 class _Known(torch.autograd.Function):
-    """Joins to the graph a value whose gradients at `inputs` are already known."""
+    """Joins to the graph a value whose gradients at `inputs`, times `scale`, are already known."""
 
     @staticmethod
-    def forward(ctx: Any, value: Tensor, gradients: list[Tensor | None], *inputs: Any) -> Tensor:
-        ctx.gradients = gradients
+    def forward(
+        ctx: Any, value: Tensor, gradients: list[Tensor | None], scale: float, *inputs: Any
+    ) -> Tensor:
+        ctx.gradients, ctx.scale = gradients, scale
         return value.clone()
 
     @staticmethod
     def backward(ctx: Any, *grads: Any) -> tuple[Tensor | None, ...]:
         gradients, ctx.gradients = ctx.gradients, None
-        return None, None, *(None if x is None else x.mul_(grads[0]) for x in gradients)
+        rest = grads[0] / ctx.scale
+        return None, None, None, *(None if x is None else x.mul_(rest) for x in gradients)
 
 
 def _rows_of(opinion: Tensor | TopTokens | None, rows: slice) -> Tensor | TopTokens | None:

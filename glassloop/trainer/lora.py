@@ -1,6 +1,7 @@
 """LoRA. No other module imports peft, and this one only for a run that has adapters."""
 
 import json
+import zlib
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,7 @@ from transformers.pytorch_utils import Conv1D
 
 from glassloop.configs.schema import Config
 from glassloop.errors import UserError, did_you_mean
+from glassloop.trainer.precision import round_stochastically
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 _BASE, _A, _B = ".base_layer.", ".lora_A.default.weight", ".lora_B.default.weight"
@@ -43,10 +45,14 @@ def is_adapter(name: str) -> bool:
     return name.endswith((_A, _B))
 
 
+def adapted_layers(model: Any) -> list[str]:
+    return [name.removesuffix(_B) for name, _ in model.named_parameters() if name.endswith(_B)]
+
+
 def merged(model: Any, weights: Named) -> Iterator[tuple[str, Tensor]]:
     """W + scale B A, a layer at a time and rounded once, under the plain model's names.
 
-    peft's merge works in place, and undoing it in bfloat16 would wear the base weights down.
+    peft's merge works in place, and undoing it in 16 bits would wear the base weights down.
     """
     held: dict[str, Tensor] = {}
     for name, tensor in weights:
@@ -55,7 +61,7 @@ def merged(model: Any, weights: Named) -> Iterator[tuple[str, Tensor]]:
             layer, base = model.get_submodule(stem), held.pop(f"{stem}{_BASE}weight")
             change = tensor.float() @ held.pop(stem + _A).float() * layer.scaling["default"]
             change = change.T if layer.fan_in_fan_out else change
-            yield f"{stem}.weight", (base + change).to(base.dtype)
+            yield f"{stem}.weight", _rounded(f"{stem}.weight", base + change, base.dtype)
         elif name.endswith((_A, f"{_BASE}weight")):
             held[name] = tensor
         else:
@@ -86,10 +92,25 @@ def base_of(adapter: Path) -> str | None:
     return json.loads(path.read_text())["base_model_name_or_path"] if path.exists() else None
 
 
-def merge_into(base: Any, adapter: Path) -> Any:
+def merge_into(base: Any, adapter: Path, dtype: torch.dtype) -> Any:
+    """A float32 base with a stored adapter merged in, as a model in `dtype`."""
     from peft import PeftModel
 
-    return PeftModel.from_pretrained(base, adapter).merge_and_unload()
+    model = PeftModel.from_pretrained(base, adapter)
+    names = [f"{layer}.weight" for layer in adapted_layers(model.get_base_model())]
+    model = model.merge_and_unload()
+    for name in names:
+        weight = model.get_parameter(name)
+        weight.data = _rounded(name, weight.data, dtype)
+    return model.to(dtype)
+
+
+def _rounded(name: str, weight: Tensor, dtype: torch.dtype) -> Tensor:
+    """B A is mostly too small to move W to the next 16-bit value, so the nearest would be W.
+
+    A layer draws the same numbers every time, so that all ranks and all saves agree.
+    """
+    return round_stochastically(weight, dtype, seed=zlib.crc32(name.encode()))
 
 
 def _targets(model: Any, wanted: list[str]) -> dict[str, nn.Module]:

@@ -84,7 +84,7 @@ class Minibatch:
 
         return terms
 
-    def loss(self, terms: Terms | None) -> Loss:
+    def loss(self, terms: Terms | None, scale: float) -> Loss:
         """Without terms, a filler's: ZeRO needs its backward pass, though that adds nothing."""
         if terms is None:
             return Loss(lambda columns: 0 * columns["logprobs"].sum())
@@ -96,7 +96,7 @@ class Minibatch:
         }
         reads = tuple(name for name, weight in weights.items() if weight)
         by_token = "sequence" not in (config.ratio, config.importance) and not config.policy_loss
-        return Loss(lambda columns: terms(columns)["loss"], reads, by_token)
+        return Loss(lambda columns: terms(columns)["loss"], reads, by_token, scale)
 
     def _token_weights(self, included: set[int]) -> dict[int, np.ndarray]:
         config = self._config.objective

@@ -58,7 +58,7 @@ class Passes:
             device = self.cluster.device
             terms = minibatch.terms(real, device) if minibatch and real else None
             with torch.set_grad_enabled(learner is not None):
-                loss = minibatch.loss(terms) if learner and minibatch else None
+                loss = minibatch.loss(terms, learner.loss_scale) if learner and minibatch else None
                 columns, value = model(pack(batch, self.share_prompts, device), comparison, loss)
                 del comparison
                 if learner:

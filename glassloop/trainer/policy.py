@@ -13,6 +13,7 @@ from glassloop.trainer.cluster import Cluster
 from glassloop.trainer.hardware import forward_flops
 from glassloop.trainer.passes import Model, Passes
 from glassloop.trainer.probe import take_best_route
+from glassloop.trainer.rounding import UpdateSurvival
 from glassloop.trainer.scorer import Scorer, identity, load_model, loading_device
 from glassloop.trainer.teachers.average import AverageTeacher
 from glassloop.trainer.teachers.base import Teacher
@@ -40,8 +41,8 @@ class Policy:
         if self.adapted:
             lora.add_adapters(self.model, config)
             self._log_adapters()
-        route = take_best_route(scorer, tokenizer, cluster, config.train)
-        log.info(f"Training on the {route}.")
+        self.route_note = take_best_route(scorer, tokenizer, cluster, config.train)
+        log.info(f"Training on the {self.route_note}.")
         self.route = scorer.route
         if recompute := config.train.gradient_checkpointing:
             scorer.checkpoint_layers()
@@ -60,6 +61,7 @@ class Policy:
         self.trained_flops = forward_flops(self.model, trained_only=True)
         self.zero = ZeroModel(scorer, config.train, self.model.dtype)
         self.passes = Passes(cluster, config.train.micro_batch_tokens, self.route.shares_prompts)
+        self.survival = UpdateSurvival(self.zero, self.model, cluster)
         needs_reference = config.objective.kl_coef or config.metrics.reference_kl
         self.reference = self._reference(scorer.compiled) if needs_reference else None
 

@@ -1,20 +1,28 @@
 """The start-up check: the fastest route that agrees with the model's own forward pass."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from glassloop.configs.schema import TrainConfig
+from glassloop.errors import UserError
 from glassloop.trainer.cluster import Cluster
 from glassloop.trainer.head import Loss
 from glassloop.trainer.packing import Row, Sample, pack
 from glassloop.trainer.scorer import Route, Scorer
 
 # The largest mean gap in log-prob that rounding explains: in the head alone, and in all layers.
-TOLERANCE = {torch.float32: (1e-4, 1e-4), torch.bfloat16: (0.02, 0.1)}
+TOLERANCE = {
+    torch.float32: (1e-4, 1e-4),
+    torch.float16: (0.003, 0.015),
+    torch.bfloat16: (0.02, 0.1),
+}
+# Of a model that one device cannot hold, so many layers are tried, or enough to have each kind.
+FEW_LAYERS = 4
 # Real text, because a trained model's rounding errors are much larger on noise.
 TEXT = (
     "A baker makes 24 loaves in the morning and 18 in the afternoon. She sells each loaf for 3 "
@@ -29,6 +37,34 @@ def take_best_route(scorer: Scorer, tokenizer: Any, cluster: Cluster, config: Tr
     """Put the scorer on the fastest route that works on every rank, and say which and why."""
     if not config.fast_path:
         return f"{scorer.route.value}, because train.fast_path is off"
+    on_host = scorer.model.device.type != cluster.device.type
+    with first_layers_on(cluster.device, scorer) if on_host else nullcontext():
+        return _take_best_route(scorer, tokenizer, cluster, config)
+
+
+@contextmanager
+def first_layers_on(device: torch.device, scorer: Scorer) -> Iterator[None]:
+    """Cut a model that waits in host memory down to its first layers, and put it on the device.
+
+    Which route works depends on the device, and the later layers only repeat the first ones.
+    """
+    model, layers = scorer.model, scorer.layers()
+    kinds = getattr(model.config.get_text_config(), "layer_types", None) or []
+    kept = max([FEW_LAYERS, *(kinds.index(kind) + 1 for kind in kinds)])
+    stacks = [m for m in model.modules() if isinstance(m, nn.ModuleList) and list(m) == layers]
+    home, spared = model.device, layers[kept:]
+    for stack in stacks:
+        del stack[kept:]
+    try:
+        model.to(device if layers and stacks else home)
+        yield
+    finally:
+        model.to(home)
+        for stack in stacks:
+            stack.extend(spared)
+
+
+def _take_best_route(scorer: Scorer, tokenizer: Any, cluster: Cluster, config: TrainConfig) -> str:
     fault = _checker(scorer, tokenizer)
     found = cluster.gather(_choose(scorer, fault))
     route, reason = max(found, key=lambda choice: list(Route).index(choice[0]))
@@ -52,6 +88,11 @@ def _checker(scorer: Scorer, tokenizer: Any) -> Callable[[Route], str]:
     ]
     with torch.no_grad():
         expected, _ = _logprobs(scorer, Route.PLAIN, groups)
+    if scorer.model.dtype == torch.float16 and not expected.isfinite().all():
+        raise UserError(
+            f"The activations of {scorer.model.name_or_path} overflow float16. "
+            "Set model.dtype=bfloat16 or float32."
+        )
 
     def fault(route: Route) -> str:
         try:

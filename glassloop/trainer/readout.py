@@ -11,6 +11,11 @@ def column_names(teacher: bool) -> tuple[str, ...]:
     return "logprobs", "entropy", *(TEACHER_COLUMNS if teacher else ())
 
 
+def slope_dtype(logits: Tensor) -> torch.dtype:
+    """Small slopes underflow in float16, so they stay in float32 until they are scaled."""
+    return torch.float32 if logits.dtype == torch.float16 else logits.dtype
+
+
 def read_logits(
     logits: Tensor,
     targets: Tensor,
@@ -43,4 +48,4 @@ def read_logits(
     if softcap:
         for slope in slopes.values():
             slope *= 1 - (logits.to(slope.dtype) / softcap).square()
-    return torch.stack(columns), [slopes[name].to(logits.dtype) for name in sloped]
+    return torch.stack(columns), [slopes[name].to(slope_dtype(logits)) for name in sloped]

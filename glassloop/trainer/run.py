@@ -1,5 +1,6 @@
 """Setting a run up, in the order that the libraries need, and taking it down."""
 
+import gc
 import logging
 import socket
 from collections import Counter
@@ -22,11 +23,12 @@ from glassloop.rollout.lockstep import LockstepEngine
 from glassloop.rollout.order import DataOrder
 from glassloop.rollout.transformers_engine import TransformersEngine
 from glassloop.rollout.vllm_engine import VllmEngine
-from glassloop.trainer.cluster import Cluster, join_cluster
+from glassloop.trainer.cluster import Cluster, join_cluster, unusable_gpus
 from glassloop.trainer.folder import LOCK, find_checkpoint, locked, make_folder, set_aside
 from glassloop.trainer.inputs import Inputs
 from glassloop.trainer.policy import Policy
-from glassloop.trainer.scorer import compute_dtype, load_model
+from glassloop.trainer.precision import compute_dtype, dtype_name
+from glassloop.trainer.scorer import load_model
 from glassloop.trainer.signals import Signals
 from glassloop.trainer.watchdog import watching_peers
 
@@ -62,12 +64,15 @@ def open_run(config: Config, inputs: Inputs) -> Iterator[Run]:
             f"Loading {config.model.name} in {config.model.dtype} on {cluster.size} x "
             f"{cluster.device.type}, sampling with {inputs.engine}."
         )
+        if problem := unusable_gpus():
+            log.warning(problem)
         order = DataOrder(len(inputs.train), config.data.shuffle, config.run.seed)
         order.position, order.returned = inputs.start.data_position, list(inputs.start.carried)
         counts = inputs.train.count("category") + Counter(p.problem.category for p in inputs.eval)
         categories = Categories(counts.elements(), config.metrics.max_categories)
         reporter = Reporter(config, folder, inputs.codec, categories, inputs.console)
 
+        stack.callback(gc.unfreeze)  # see `start_policy`
         stack.enter_context(library_output_to(folder / "logs" / f"rank{cluster.rank}.log"))
         with watching_peers(cluster):
             engine = stack.enter_context(closing(_start_engine(config, inputs, cluster)))
@@ -128,6 +133,10 @@ def start_policy(run: Run) -> Policy:
         if run.config.rollout.sync_weights:
             run.engine.sync(policy.model, policy.weights())
         log.info(f"Going on after step {run.inputs.start.step}, from {checkpoint}.")
+    # Each time that vLLM sleeps or wakes, it collects garbage. Frozen objects are not searched.
+    if run.config.rollout.sleep:
+        gc.collect()
+        gc.freeze()
     return policy
 
 
@@ -157,7 +166,7 @@ def _start_engine(config: Config, inputs: Inputs, cluster: Cluster) -> Engine:
 def _resolved(config: Config, engine: str, cluster: Cluster) -> Config:
     """The config that repeats this run in a new folder."""
     tree = config.model_dump()
-    tree["model"]["dtype"] = str(compute_dtype(config.model, cluster.device)).split(".")[1]
+    tree["model"]["dtype"] = dtype_name(compute_dtype(config.model, cluster.device))
     tree["rollout"]["engine"] = engine
     tree["run"] |= {"dir": None, "resume": False}
     return Config.model_validate(tree)

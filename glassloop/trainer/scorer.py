@@ -15,9 +15,11 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from glassloop.configs.schema import Config, ModelConfig
 from glassloop.errors import UserError
 from glassloop.trainer import attention
+from glassloop.trainer.compiling import compiled
 from glassloop.trainer.divergence import Comparison
 from glassloop.trainer.head import ChunkedHead, Loss
 from glassloop.trainer.packing import Packed
+from glassloop.trainer.precision import compute_dtype
 from glassloop.trainer.readout import read_logits
 
 
@@ -32,12 +34,6 @@ class Route(Enum):
     @property
     def shares_prompts(self) -> bool:
         return self in (Route.FLEX, Route.SHARED)
-
-
-def compute_dtype(config: ModelConfig, device: torch.device) -> torch.dtype:
-    if config.dtype == "auto":
-        return torch.bfloat16 if device.type == "cuda" else torch.float32
-    return getattr(torch, config.dtype)
 
 
 def loading_device(config: Config, device: torch.device) -> torch.device:
@@ -101,10 +97,10 @@ class Scorer(nn.Module):
 
     def set_compiled(self, on: bool) -> None:
         """All layers share one compiled graph, whose lengths are symbols, so none recompiles."""
-        for layer in self._layers():
+        for layer in self.layers():
             vars(layer).pop("forward", None)
             if on:
-                layer.forward = torch.compile(layer.forward, dynamic=True)
+                layer.forward = compiled(layer.forward, dynamic=True)
         self.compiled = on
         self.take(self.route)
 
@@ -119,7 +115,7 @@ class Scorer(nn.Module):
                 return forward(*args, **kwargs)
             return checkpoint(forward, *args, use_reentrant=False, **kwargs)
 
-        layers = self._layers()
+        layers = self.layers()
         if not (layers or kept_tokens):
             raise UserError("This model marks no layers: set train.gradient_checkpointing=false.")
         for from_last, layer in enumerate(reversed(layers), 1):
@@ -148,13 +144,11 @@ class Scorer(nn.Module):
         targets = None if as_teacher else batch.targets
         return self.head(states, targets, self.temperature, teacher, loss)
 
-    def _layers(self) -> list[Any]:
+    def layers(self) -> list[Any]:
         return [m for m in self.model.modules() if isinstance(m, GradientCheckpointingLayer)]
 
 
 @cache
 def _compiled_reader() -> Any:
     """Start-up cannot try it with each teacher, so what fails to compile runs as it is."""
-    return torch._dynamo.config.patch(suppress_errors=True)(
-        torch.compile(read_logits, dynamic=True)
-    )
+    return torch._dynamo.config.patch(suppress_errors=True)(compiled(read_logits, dynamic=True))

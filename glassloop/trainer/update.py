@@ -1,12 +1,14 @@
 """One step's updates to the policy: which passes run, on which samples, with what loss."""
 
 import logging
+import math
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import ExitStack
 from typing import Any
 
 import numpy as np
+import torch
 
 from glassloop.trainer.clock import Clock
 from glassloop.trainer.divergence import Comparison
@@ -14,12 +16,15 @@ from glassloop.trainer.minibatch import Minibatch
 from glassloop.trainer.packing import Sample
 from glassloop.trainer.passes import Scores
 from glassloop.trainer.policy import Policy
+from glassloop.trainer.rounding import rounding_differently
 from glassloop.trainer.schedule import learning_rate
 from glassloop.trainer.teachers.average import AverageTeacher
 from glassloop.trainer.teachers.local import LocalTeacher
 from glassloop.trajectory import TEACHER_COLUMNS, Group, Trajectory
 
 log = logging.getLogger(__name__)
+
+NOISE_TOKENS = 48  # the fewest on which a step measures its rounding noise
 
 
 def update(policy: Policy, groups: Sequence[Group], step: int, clock: Clock) -> dict[str, Any]:
@@ -62,6 +67,7 @@ class _Step:
     def run(self, lr: float) -> dict[str, Any]:
         policy, updates = self.policy, len(self.minibatches)
         losses = Counter({"distill_loss": 0} if self.config.objective.distill_weight else {})
+        rerounded = self._rerounded()
         with self.teacher_at_hand():
             # The estimators of the KL hold only for tokens that the student sampled.
             if policy.reference is not None and self.trajectories[0].on_policy:
@@ -81,6 +87,9 @@ class _Step:
             **{name: total / updates for name, total in losses.items()},
             "grad_norm": np.mean(self.grad_norms) if self.grad_norms else None,
             "update_kl": self._update_kl(),
+            "rounding_noise": np.abs(self._from_old(rerounded)).mean() if rerounded else None,
+            "update_survival": policy.survival.measure(),
+            "loss_scale": policy.zero.loss_scale if policy.zero.scales_loss else None,
             "lr": [lr] * policy.zero.parameter_groups,
             "ranks": self.ranks,
         }
@@ -112,16 +121,35 @@ class _Step:
             self.grad_norms.append(0.0)
             return losses
 
-        taught = any(sample.index in self.taught for sample in learning)
-        losses.update(self.score(learning, minibatch, learn=True, compare=taught).losses)
-        with self.clock("update_actor"):
-            norm = self.policy.zero.step(lr)
+        learnt, norm = self._learn(learning, minibatch, lr)
+        losses.update(learnt)
         if norm is None:
             log.warning("The gradient was not finite, so this update was skipped.")
             self.totals["nonfinite_updates"] += 1
         else:
             self.grad_norms.append(norm)
         return losses
+
+    def _learn(
+        self, samples: list[Sample], minibatch: Minibatch, lr: float
+    ) -> tuple[Counter[str], float | None]:
+        """The losses and the gradient's norm, which is None if the update had to be skipped.
+
+        Samples cost far more than a pass, so one that overflows float16 is repeated at a lower
+        loss scale, and not dropped.
+        """
+        zero, taught = self.policy.zero, any(sample.index in self.taught for sample in samples)
+        first_scale = zero.loss_scale
+        while True:
+            scale = zero.loss_scale
+            losses = self.score(samples, minibatch, learn=True, compare=taught).losses
+            with self.clock("update_actor"):
+                norm = zero.step(lr)
+            if norm is not None:
+                return losses, norm
+            if scale == 1 or not math.isfinite(losses["loss"]):
+                zero.reset_loss_scale(first_scale)  # the scale was not the cause
+                return losses, None
 
     def score(
         self, samples: list[Sample], minibatch: Minibatch | None, learn: bool, compare: bool
@@ -159,19 +187,35 @@ class _Step:
         return scores
 
     def _update_kl(self) -> float | None:
-        """How far the step moved the policy: the mean k3 from `old`, on evenly spaced samples."""
+        """How far the step moved the policy: the mean k3 from `old`, on a few samples."""
         count = self.config.metrics.update_kl_samples
         count = min(max(1, len(self.samples) // 64) if count is None else count, len(self.samples))
         if not count:
             return None
         if not any(self.grad_norms):
             return 0.0
-        chosen = [self.samples[i * len(self.samples) // count] for i in range(count)]
         with self.clock("update_kl"):
-            scores = self.policy.passes.run(self.policy.zero, chosen)
+            u = self._from_old(self._score_some(count))
+        return float(np.mean(np.expm1(u) - u))
+
+    def _rerounded(self) -> Scores | None:
+        """In 16 bits, a few samples' log-probs with other rounding errors than `old` will have."""
+        if self.policy.model.dtype == torch.float32 or not self.samples:
+            return None
+        length = np.mean([len(sample.response_ids) for sample in self.samples])
+        count = max(len(self.samples) // 64, math.ceil(NOISE_TOKENS / length))
+        with self.clock("rounding_noise"), rounding_differently(self.policy.model):
+            return self._score_some(min(count, len(self.samples)))
+
+    def _score_some(self, count: int) -> Scores:
+        """Evenly spaced samples."""
+        chosen = [self.samples[i * len(self.samples) // count] for i in range(count)]
+        return self.policy.passes.run(self.policy.zero, chosen)
+
+    def _from_old(self, scores: Scores) -> np.ndarray:
+        """These log-probs minus `old`, on the tokens that the model wrote."""
         moves = []
         for index, found in scores.tokens.items():
             t = self.trajectories[index]
             moves.append((found["logprobs"] - t.tokens["old_logprobs"])[t.loss_mask])
-        u = np.concatenate(moves, dtype=np.float64)
-        return float(np.mean(np.expm1(u) - u))
+        return np.concatenate(moves, dtype=np.float64)

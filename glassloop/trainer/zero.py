@@ -21,7 +21,17 @@ import deepspeed
 # A private switch. Without it, start-up on a CPU compiles an all-reduce for over a minute.
 deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
 
+# DeepSpeed refuses float16 on a CPU without instructions for it, where torch is slow but right.
+if not torch.cuda.is_available():
+    deepspeed.get_accelerator().is_fp16_supported = lambda: True
+
 _TAG = "zero"
+# A run has too few updates for the scale to grow into its range, so it starts high and falls.
+_LOSS_SCALING = {"initial_scale_power": 20, "loss_scale_window": 100, "hysteresis": 1}
+# Where DeepSpeed's optimizers keep a rank's master weights: ZeRO 1 and 2, 3, and 1 in bfloat16.
+_MASTER_SHARDS = (
+    "single_partition_of_fp32_groups", "fp32_partitioned_groups_flat", "fp32_groups_flat_partition",
+)  # fmt: skip
 # The loss is scaled, and the optimizer built, on the assumption that these are ours.
 _FIXED_KEYS = {
     "train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps",
@@ -33,18 +43,26 @@ def deepspeed_config(config: TrainConfig, dtype: torch.dtype) -> dict[str, Any]:
     zero: dict[str, Any] = {"stage": config.zero_stage, "reduce_bucket_size": 50_000_000}
     if config.offload_optimizer:
         zero["offload_optimizer"] = {"device": "cpu", "pin_memory": torch.cuda.is_available()}
+    elif config.zero_stage == 2 and torch.cuda.is_available() and not _is_alone():
+        zero["overlap_comm"] = True  # ZeRO 2 reduces every micro-batch's gradient
     settings = {
         "train_micro_batch_size_per_gpu": 1,
         "gradient_accumulation_steps": 1,
         "gradient_clipping": config.max_grad_norm,
         "bf16": {"enabled": dtype == torch.bfloat16},
-        # Both default to bfloat16, in which a small gradient vanishes beside a large one.
+        "fp16": {"enabled": dtype == torch.float16, **_LOSS_SCALING},
+        # Both default to 16 bits, in which a small gradient vanishes beside a large one.
         "data_types": {"grad_accum_dtype": "fp32"},
         "communication_data_type": "fp32",
         "zero_optimization": zero,
         "zero_force_ds_cpu_optimizer": False,  # torch's fused AdamW needs no compiler
+        "timers": {"throughput": {"enabled": False}},  # it waits for the GPU before each pass
     }
     return _merge(settings, config.deepspeed)
+
+
+def _is_alone() -> bool:
+    return os.environ.get("WORLD_SIZE", "1") == "1"
 
 
 def check_overrides(config: TrainConfig) -> None:
@@ -85,9 +103,21 @@ class ZeroModel:
             module.register_state_dict_post_hook(_drop_frozen)
         self.engine, *_ = deepspeed.initialize(model=module, optimizer=optimizer, config=settings)
         self.parameter_groups = len(optimizer.param_groups)
+        self.scales_loss = dtype == torch.float16
+        if self.scales_loss:  # at the lowest scale, an overflow is one more skipped update
+            self.engine.optimizer.loss_scaler.raise_error_at_min_scale = False
 
     def __call__(self, *args: Any) -> Any:
         return self.engine(*args)
+
+    @property
+    def loss_scale(self) -> float:
+        """What `backward` multiplies the loss by. In float16 each overflow halves it, down to 1."""
+        return float(self.engine.optimizer.loss_scale) if self.scales_loss else 1.0
+
+    def reset_loss_scale(self, scale: float) -> None:
+        if self.scales_loss:
+            self.engine.optimizer.loss_scale = scale
 
     def expect_backward(self, last: bool) -> None:
         """Call before each forward pass that will have a backward one; `last` ends the sum."""
@@ -127,6 +157,12 @@ class ZeroModel:
                 yield name, deepspeed.utils.safe_get_full_fp32_param(parameter)
         if not self._partly_frozen:
             yield from _stored_buffers(module)
+
+    def master_shards(self) -> list[Tensor]:
+        """This rank's part of the master weights, flat. DeepSpeed has no public way to it."""
+        optimizer = self.engine.optimizer
+        name = next(name for name in _MASTER_SHARDS if hasattr(optimizer, name))
+        return [shard.detach() for shard in getattr(optimizer, name)]
 
     def save(self, folder: Path) -> None:
         self.engine.save_checkpoint(

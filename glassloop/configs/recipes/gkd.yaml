@@ -3,6 +3,7 @@
 # The rows need prompts alone. With reward.name, rewards are logged too.
 model:
   name: HuggingFaceTB/SmolLM2-135M-Instruct
+  dtype: float32  # in bfloat16, most of so short a run's updates would round away
 teacher:
   model: HuggingFaceTB/SmolLM2-360M-Instruct
 objective: {policy_weight: 0, distill_weight: 1, beta: 0.5}

@@ -2,6 +2,7 @@
 # For 2 CPU cores, where it has been run.
 model:
   name: HuggingFaceTB/SmolLM2-135M-Instruct
+  dtype: float32  # in bfloat16, most of so short a run's updates would round away
 teacher:
   model: HuggingFaceTB/SmolLM2-360M-Instruct
 data: {train: basics, eval: basics}

@@ -60,7 +60,10 @@ _FIX = "Above that, set `rollout.top_p=1` and no `top_k`, and check `rollout.eng
 METRICS = [
     Metric("train_inference_mismatch/train_rollout_logprob_abs_diff", seq, lambda b: abs(b.gap),
            "abs(d).", ("train/train_rollout_logprob_abs_diff",), Split.POSITION,
-           healthy=f"Under 1e-4 in float32, and a few hundredths in bfloat16. {_FIX}"),
+           healthy=f"Under 1e-4 in float32 on a CPU; in 16 bits, under twice the next. {_FIX}"),
+    Metric("train_inference_mismatch/rounding_noise", value, lambda b: b.step.rounding_noise,
+           "In 16 bits: the mean abs difference in log-prob between two of the trainer's passes "
+           "that only round differently, on 1 sample in 64. A healthy engine's abs(d) is near it."),
     Metric("train_inference_mismatch/train_rollout_logprob_diff", seq, lambda b: -b.gap,
            "roll - old.", ("train/train_rollout_logprob_diff",), Split.POSITION),
     Metric("train_inference_mismatch/tis", seq, lambda b: b.token_weight,
@@ -84,7 +87,7 @@ METRICS = [
            "Tokens that older weights sampled."),
 
     Metric("training/rollout_probs_diff_mean", tok, _probability_gap, "abs(e^old - e^roll).",
-           healthy=f"Under 0.005; over 0.01 is a fault. {_FIX}"),
+           healthy=f"Under 0.005, or 0.02 for a small model in bfloat16. {_FIX}"),
     Metric("training/rollout_probs_diff_max", highest, _probability_gap, "The same."),
     Metric("training/rollout_probs_diff_std", sd1, _probability_gap, "The same."),
     Metric("training/rollout_probs_diff_valid", value, lambda b: len(b.gap) > 0,

@@ -80,6 +80,14 @@ METRICS = [
     Metric("optimization/nonfinite_updates", value, lambda b: b.step.nonfinite_updates,
            "This step's updates that were dropped for a NaN or infinite gradient.",
            healthy="0. Otherwise lower `train.lr` and check the size of the rewards."),
+    Metric("optimization/update_survival", value, lambda b: b.step.update_survival,
+           "The share of the master weights' change since the start that the sampling weights "
+           "have: the projection of one change on the other, over a fixed sample of weights.",
+           healthy="1 in float32. In 16 bits it rises as the change grows. If it stays under 0.5 "
+           "and the run learns little, see [Precision](precision.md)."),
+    Metric("optimization/loss_scale", value, lambda b: b.step.loss_scale,
+           "In float16: what the loss is multiplied by, so that small gradients do not underflow.",
+           healthy="It falls in the first step and then settles. Near 1, use bfloat16."),
     Metric("optimization/entropy", tok, lambda b: b.token.entropy,
            "The entropy over the whole vocabulary, in nats, before the step.", (), Split.POSITION,
            healthy="No fixed range. If it collapses while the reward is flat, raise "

@@ -1,0 +1,101 @@
+"""The checks of the engine, whose log-probs are compared with the trainer's."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from glassloop.rollout.engine import ABORTED
+from glassloop.trainer.check.trial import Trial
+from glassloop.trainer.check.verdict import Verdict
+from glassloop.trainer.packing import Sample
+from glassloop.trainer.rounding import rounding_differently
+from glassloop.trajectory import Group
+
+# On a GPU, vLLM's attention multiplies float32 numbers with only 10 bits of them.
+LEAST_LIMIT = 3e-3
+MAX_UPDATES = 8
+
+
+def check_sync(trial: Trial, asleep: bool = False) -> Verdict:
+    """Update until stale weights would be plain to see. Then sync, and sample again.
+
+    The prompt is the same each time, so keys and values that outlive the sync would show too.
+    """
+    groups = _sample(trial)
+    gap, limit = _compare(trial, groups)
+    if not gap <= limit:
+        return Verdict(False, f"Before any update, {_gap_text(gap, limit)}")
+    if asleep:
+        trial.sleep()
+    settings, first_lr = trial.run.config.train, trial.run.config.train.lr
+    for _ in range(MAX_UPDATES):
+        trial.update(groups)
+        stale, limit = _compare(trial, groups)
+        if not stale <= 4 * limit:
+            break
+        settings.lr *= 3
+    settings.lr = first_lr
+    trial.sync()
+    if not stale > 4 * limit:
+        return Verdict(
+            False, f"Large updates moved the log-probs by {stale:.2g}, so none was tried."
+        )
+    gap, limit = _compare(trial, _sample(trial))
+    event = "sleeping through an update" if asleep else "an update"
+    return Verdict(gap <= limit, f"After {event} of {stale:.2g}, {_gap_text(gap, limit)}")
+
+
+def check_abort(trial: Trial) -> Verdict:
+    """A long request is aborted as a short one ends, and a sync follows at once, as in a step."""
+    engine, prompt = trial.run.engine, _prompt(trial)
+    longest = trial.run.config.rollout.max_new_tokens
+    short, long = trial.request(prompt, longest // 2), trial.request(prompt, longest)
+    engine.submit(short)
+    engine.submit(long)
+    while not engine.poll():
+        pass
+    aborted = engine.abort([long.id])
+    trial.sleep()
+    trial.sync()
+    cut = [completion for share in trial.run.cluster.gather(aborted) for completion in share]
+    if len(cut) != trial.run.cluster.size or not all(
+        c.finish_reason == ABORTED and 0 < len(c.token_ids) == len(c.logprobs) < longest
+        for c in cut
+    ):
+        return Verdict(False, "An aborted request did not return the tokens that it had so far.")
+    gap, limit = _compare(trial, [trial.group(prompt, cut), *_sample(trial)])
+    kept = f"An aborted request kept its {len(cut[0].token_ids)} tokens."
+    return Verdict(gap <= limit, f"{kept} On those and on later ones, {_gap_text(gap, limit)}")
+
+
+def _prompt(trial: Trial) -> np.ndarray:
+    return trial.prompt(min(trial.run.inputs.train.longest, 128))
+
+
+def _sample(trial: Trial) -> list[Group]:
+    """A group from each engine."""
+    length = min(trial.run.config.rollout.max_new_tokens, 32)
+    return trial.sample([_prompt(trial)] * trial.engines, [length] * 4)
+
+
+def _compare(trial: Trial, groups: Sequence[Group]) -> tuple[float, float]:
+    """The worst group's mean gap between the two sides, and the most that rounding explains."""
+    policy = trial.policy
+    members = [(group, t) for group in groups for t in group.trajectories]
+    samples = [
+        Sample(index, group.group_id, group.prompt_ids, t.response_ids)
+        for index, (group, t) in enumerate(members)
+    ]
+    scores = policy.passes.run(policy.zero, samples).tokens
+    with rounding_differently(policy.model):
+        again = policy.passes.run(policy.zero, samples).tokens
+    gaps: dict[str, list[np.ndarray]] = {}
+    for index, (group, t) in enumerate(members):
+        gaps.setdefault(group.group_id, []).append(scores[index]["logprobs"] - t.rollout_logprobs)
+    worst = np.max([np.abs(np.concatenate(own)).mean() for own in gaps.values()])
+    noise = np.concatenate([again[i]["logprobs"] - scores[i]["logprobs"] for i in scores])
+    return float(worst), max(3 * float(np.abs(noise).mean()), LEAST_LIMIT)
+
+
+def _gap_text(gap: float, limit: float) -> str:
+    return f"engine and trainer differ by {gap:.2g} in log-prob (limit {limit:.2g})."
