@@ -4,11 +4,14 @@ from functools import cache
 from pathlib import Path
 
 import pytest
+from gpus import count_gpus, need_cpu_vllm
 from hypothesis import settings
 
 # Two threads are several times slower than one when another process is busy.
 os.environ["OMP_NUM_THREADS"] = "1"
-# The tests compare against float32 and float64 on the CPU, wherever they run.
+# Most tests compare against float32 and float64 on the CPU, wherever they run. Those marked `gpu`
+# start processes that see the cards again. The variable reaches xdist's workers too.
+os.environ.setdefault("TESTS_VISIBLE_DEVICES", os.getenv("CUDA_VISIBLE_DEVICES", "all"))
 os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
 STARTUP = Path(__file__).with_name("startup")
@@ -17,6 +20,15 @@ os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(STARTUP), os.getenv
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=50)
 settings.load_profile("seeded")
+
+
+def pytest_runtest_setup(item):
+    parameters = getattr(getattr(item, "callspec", None), "params", {}).values()
+    names_vllm = any(isinstance(value, str) and value == "vllm" for value in parameters)
+    if names_vllm or item.get_closest_marker("cpu_vllm"):
+        need_cpu_vllm()
+    if item.get_closest_marker("gpu") and not count_gpus():
+        pytest.skip("torch finds no GPU on this machine")
 
 
 @pytest.fixture(scope="session")

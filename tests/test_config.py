@@ -7,6 +7,7 @@ from copy import deepcopy
 
 import pytest
 import yaml
+from gpus import need_cpu_vllm
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -166,6 +167,7 @@ MISTAKES = {
     "rollout.engine_args.max_num_seq=4": "Did you mean max_num_seqs?",
     "rollout.engine_args.logprobs_mode=raw_logits": "sets rollout.engine_args.logprobs_mode itself",
     "rollout.engine_args.max_model_len=20": "data.max_prompt_tokens",
+    "rollout.engine_args.speculative_config.method=ngram": "a log-prob of NaN",
     "rollout={carry_over: true, spare_prompts: 99}": "lower rollout.spare_prompts",
     "train={compile: true, zero_stage: 3}": "train.compile=false",
     "rollout.engine_args.hf_token=hf_abc": "may hold no key",
@@ -196,6 +198,8 @@ MISTAKES = {
 @pytest.mark.parametrize("argument", MISTAKES)
 def test_a_mistake_exits_2_before_any_weights_load(argument, models, tmp_path, monkeypatch, capfd):
     monkeypatch.chdir(tmp_path)
+    if argument.startswith("rollout.engine_args"):
+        need_cpu_vllm()
     monkeypatch.setenv("NETRC", str(tmp_path / "none"))
     monkeypatch.delenv("WANDB_API_KEY", raising=False)
     (tmp_path / "empty.jsonl").touch()

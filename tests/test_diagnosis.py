@@ -20,6 +20,8 @@ from glassloop.metrics.diagnosis.signals import SIGNALS
 
 SLOWEST = "timing_s/agent_loop/slowest/generate_sequences"
 HINTED = "self_distillation/reprompt_sample_fraction"
+NOISE, SURVIVAL = "train_inference_mismatch/rounding_noise", "optimization/update_survival"
+PROB_GAP = "training/rollout_probs_diff_mean"
 TAUGHT = {"optimization/distill_loss": 1, "optimization/policy_weight": 0}
 RANKS = {"global_seqlen/mean": 100, "global_seqlen/max": 190, "timing_s/update_actor": 5}
 
@@ -38,6 +40,16 @@ def wavy(level):
 
 def from_step(step, before, after):
     return wavy(lambda now: after if now >= step else before)
+
+
+def in_bfloat16(gap=lambda _: 0.034, noise=lambda _: 0.03):
+    """The gaps of a small model, which are beyond the limits that suit a large one."""
+    gaps = {GAP: wavy(gap), PROB_GAP: lambda s: gap(s) / 2.8, NOISE: wavy(noise)}
+    return changed(flat(), 1, gaps | {"rollout_corr/k3_kl": lambda s: 2 * gap(s) ** 2})
+
+
+def without(key, rows):
+    return [{name: value for name, value in row.items() if name != key} for row in rows]
 
 
 # The rule, its kind and severity, the step at which the fault starts, and the log.
@@ -60,6 +72,13 @@ FAULTS = [
     ("mismatch", "settings", "warning", 1, changed(flat(), 1, {"rollout_corr/kl": 0.02})),
     ("mismatch", "settings", "warning", 1,
      changed(flat(), 1, {"rollout_corr/kl": 0.0039, GAP: 0.004})),
+    ("mismatch", "stale", "critical", 10, in_bfloat16(from_step(10, 0.034, 0.08))),
+    ("mismatch", "stale", "critical", 10, without(NOISE, in_bfloat16(from_step(10, 0.034, 0.11)))),
+    ("mismatch", "settings", "warning", 1, in_bfloat16(lambda _: 0.15)),
+    ("mismatch", "settings", "warning", 1, in_bfloat16(noise=lambda _: 0.003)),
+    ("rounding", "", "warning", 10, changed(flat(), 1, {SURVIVAL: 0.2})),
+    ("rounding", "", "warning", 10,
+     changed(flat(steps=15), 1, TAUGHT | {SURVIVAL: 0.2, "gkd/loss": 0.3})),
     ("mismatch", "unknown", "warning", 11, changed(flat(), 1, {GAP: 0.2})[10:]),
     ("mismatch", "weights", "critical", 10,
      changed(flat(), 10, {"rollout_corr/rollout_is_eff_sample_size": 0.2})),
@@ -124,6 +143,14 @@ HARMLESS = {
     "a few responses hold most tokens": (None, changed(flat(), 20, {
         "response_stats/truncated_frac": 0.04, "rollout/response_len/max": 8000,
         "response_stats/response_len": 380, "optimization/entropy": 0.1})),
+    "bfloat16 rounds": (None, in_bfloat16()),
+    "bfloat16 rounds, in a log without its noise": (None, without(NOISE, in_bfloat16())),
+    "the noise grows with the gap": (None, in_bfloat16(
+        from_step(20, 0.02, 0.07), from_step(20, 0.02, 0.07))),
+    "few updates survive, yet it learns": (None, changed(healthy(steps=60), 1, {SURVIVAL: 0.1})),
+    "few updates survive, yet it distils": (None, changed(
+        flat(), 1, TAUGHT | {SURVIVAL: 0.1, "gkd/loss": wavy(lambda step: 0.3 - step / 200)})),
+    "most updates survive": (None, changed(flat(), 1, {SURVIVAL: lambda step: min(1, step / 9)})),
     "one slow step": (None, changed(flat(), 1, {SLOWEST: lambda step: 9.9 if step == 9 else 3})),
 }
 # fmt: on
@@ -140,7 +167,7 @@ def test_a_fault_is_found_once_in_time_and_under_its_own_rule(fault):
 
 
 def test_every_rule_has_such_a_test():
-    assert {fault[0] for fault in FAULTS} == {rule.name for rule in RULES} and len(RULES) == 15
+    assert {fault[0] for fault in FAULTS} == {rule.name for rule in RULES} and len(RULES) == 16
 
 
 @pytest.mark.parametrize("case", HARMLESS)
@@ -161,6 +188,20 @@ def test_a_finding_is_announced_once_and_again_only_when_it_gets_graver():
     news = [(f.step, f.severity) for row in rows for f in doctor.see(int(row["step"]), row)]
     assert news == [(2, "warning"), (6, "critical")]
     assert [(f.step, f.severity) for f in doctor.findings] == [(2, "critical")]
+
+
+def test_rounding_is_never_announced_while_a_run_learns_well():
+    for seed in range(20):
+        doctor, rows = Doctor(), healthy(seed, 20, 32, accuracy=lambda step: 0.2 + step / 30)
+        news = [f for r in changed(rows, 1, {SURVIVAL: 0.1}) for f in doctor.see(int(r["step"]), r)]
+        assert "rounding" not in {finding.rule for finding in news}
+
+
+def test_rounding_is_withdrawn_when_a_run_starts_to_learn():
+    rows = healthy(steps=60, accuracy=lambda step: 0.3 if step < 30 else 0.6)
+    rows = changed(rows, 1, {SURVIVAL: 0.1})
+    assert "rounding" in {finding.rule for finding in findings(rows[:25])}
+    assert "rounding" not in {finding.rule for finding in findings(rows)}
 
 
 def test_the_statistics_match_figures_worked_by_hand():

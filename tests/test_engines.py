@@ -207,6 +207,7 @@ def test_the_engine_follows_large_updates_at_every_stage(cluster, models, name, 
             assert gap(engine, trained, 0.7) < 1e-4
 
 
+@pytest.mark.cpu_vllm
 def test_a_sync_that_misses_a_tensor_is_refused(cluster, models):
     model = open_model(models("untied"))
     with open_engine("vllm", models("untied"), cluster) as engine:
@@ -215,6 +216,7 @@ def test_a_sync_that_misses_a_tensor_is_refused(cluster, models):
             engine.sync(model, weights)
 
 
+@pytest.mark.cpu_vllm
 def test_requests_that_outgrow_the_cache_keep_their_tokens(models, cluster):
     """vLLM then evicts running requests and computes them again."""
     drawn = []

@@ -51,6 +51,7 @@ def test_two_ranks_stop_together(task, tmp_path):
     assert [path.name for path in tmp_path.glob("checkpoints/*")] == ["step_000003"]
 
 
+@pytest.mark.cpu_vllm
 def test_narrow_sampling_is_told_from_stale_weights(task, tmp_path):
     train(task, tmp_path, "rollout={top_p: 0.8, engine: vllm}", "train.steps=3", "data.eval=null")
     (found,) = (f for f in saved(tmp_path)["findings"] if f["rule"] == "mismatch")

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from gpus import need_cpu_vllm
 from runs import read_samples, read_steps, train, write_task
 from tiny import BOS, make_tokenizer, open_model, plain_scores
 
@@ -25,6 +26,8 @@ MISMATCH = "train_inference_mismatch/train_rollout_logprob_abs_diff"
 @pytest.mark.parametrize("family", KINDS)
 def test_it_trains_as_the_table_says_on_its_own_logprobs(models, tmp_path, capfd, family):
     ((shares, vllm),) = re.findall(rf"^\| {family} \|.*?\| (yes|no) \| (yes|no)", PAGE, re.M)
+    if vllm == "yes":
+        need_cpu_vllm()
     folder, engine = models(KINDS[family]), "vllm" if vllm == "yes" else "transformers"
     task = [f"model.name={folder}", *write_task(tmp_path), "data.eval=null"]
     task += [f"rollout.engine={engine}", "train={steps: 2, save_every: 1}"]
@@ -40,6 +43,7 @@ def test_it_trains_as_the_table_says_on_its_own_logprobs(models, tmp_path, capfd
 
 
 @pytest.mark.parametrize("kind", ["recurrent", "delta_net"])
+@pytest.mark.cpu_vllm
 def test_vllm_is_refused_for_recurrent_layers_on_a_cpu(models, tmp_path, kind):
     with pytest.raises(UserError, match="engine=transformers"):
         train([f"model.name={models(kind)}", *write_task(tmp_path)], tmp_path / "run")

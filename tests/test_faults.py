@@ -135,6 +135,7 @@ def test_training_outlives_wandb(task, tmp_path, number):
     assert_same_run(tmp_path / "run", train(task, tmp_path / "whole"))
 
 
+@pytest.mark.cpu_vllm
 def test_no_key_reaches_a_file_or_the_terminal(task, tmp_path):
     keys = {"WANDB_API_KEY": "a1b2" * 10, "HF_TOKEN": "hf_" + "Zq" * 17, "JUDGE_KEY": "sk-0123abcd"}
     set_trap(task, "Row 0", f"raise OSError([os.environ[name] for name in {list(keys)}])")

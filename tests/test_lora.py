@@ -87,6 +87,68 @@ def test_updates_distil(cluster, models, teacher, stage):
     assert_follows(*both, hinted=teacher == "self")
 
 
+@pytest.mark.parametrize(("dtype", "lr", "stage"), [("bfloat16", 3e-5, 2), ("float16", 4e-6, 3)])
+def test_updates_in_16_bits_reach_the_merged_weights(cluster, models, dtype, lr, stage):
+    settings = f"model.dtype={dtype}", f"train={{lr: {lr}, zero_stage: {stage}}}"
+    policy, _ = start(cluster, models(), LORA, *settings)
+    base = {name: weight.clone() for name, weight in policy.weights()}
+    assert (
+        error(flat(base.values()), flat(open_model(models(), policy.model.dtype).parameters())) == 0
+    )
+    logged = update(policy, make_groups(ADVANTAGES))["update_survival"]
+    merged, trained = dict(policy.weights()), adapters(policy)
+    layers = [name.partition(".lora_B")[0] for name in trained if "lora_B" in name]
+    changes = {
+        f"{layer}.weight": 3
+        * torch.mm(*(trained[f"{layer}.lora_{x}.default.weight"] for x in "BA"))
+        for layer in layers
+    }
+    learnt, before = flat(changes.values()), flat(base[name] for name in changes)
+
+    def share(weights):
+        return float((flat(weights) - before) @ learnt / (learnt @ learnt))
+
+    assert (
+        share((base[name] + change).to(base[name].dtype) for name, change in changes.items()) < 0.3
+    )
+    assert share(merged[name] for name in changes) == pytest.approx(1, abs=0.1)
+    assert logged == pytest.approx(share(merged[name] for name in changes), rel=1e-3)
+    assert torch.equal(flat(merged.values()), flat(weight for _, weight in policy.weights()))
+
+
+@pytest.mark.parametrize(("kind", "stage"), [("qwen2", 2), ("gpt2", 3), ("moe", 1)])
+def test_updates_in_16_bits_have_the_gradient_of_peft(cluster, models, kind, stage):
+    """These layers have a forward and a backward pass of our own. GPT-2's weights are turned."""
+    policy, plain = start_both(
+        cluster, models(kind), "model.dtype=float16", f"train.zero_stage={stage}"
+    )
+    for model in (plain.model, plain.reference):
+        model.set_experts_implementation("eager")
+    for step in (1, 2):
+        groups = make_groups(ADVANTAGES, seed=step)
+        assert update(policy, groups, step)["grad_norm"] == pytest.approx(
+            plain.step(groups)[1], 0.02
+        )
+    ours, theirs = adapters(policy), dict(plain.model.base_model.model.named_parameters())
+    ups = [name for name in ours if "lora_B" in name]
+    assert error(flat(ours[name] for name in ups), flat(theirs[name] for name in ups)) < 0.05
+
+
+@torch.no_grad()
+def test_the_trainer_s_own_pass_keeps_a_small_adapter(cluster, models):
+    policy, _ = start(cluster, models(), LORA, "model.dtype=bfloat16")
+    layer, inputs = policy.model.model.layers[0].mlp.up_proj, torch.randn(1, 2000, 64).bfloat16()
+    before = layer(inputs).float()
+    down, up = layer.lora_A["default"].weight, layer.lora_B["default"].weight.normal_(0, 3e-5)
+    learnt = (3 * inputs.float() @ down.float().T @ up.float().T).flatten()
+
+    def share(after):
+        return float((after - before).flatten() @ learnt / (learnt @ learnt))
+
+    assert share((before.flatten() + learnt).bfloat16().view_as(before)) < 0.3  # as peft adds it
+    assert share(layer(inputs)) == pytest.approx(1, abs=0.1)
+
+
 def test_the_reference_loads_no_second_model(cluster, models, monkeypatch):
     from glassloop.trainer import policy
 
@@ -107,6 +169,7 @@ def test_targets_are_chosen_by_name_and_frozen_weights_cost_no_gradient(cluster,
 
 
 @pytest.mark.parametrize("stage", [2, 3])
+@pytest.mark.cpu_vllm
 def test_a_run_reaches_vllm_resumes_and_exports(models, tmp_path, stage, capfd):
     base = shutil.copytree(models(), tmp_path / "base")
     task = [f"model.name={base}", *write_task(tmp_path), LORA, f"train.zero_stage={stage}"]

@@ -146,6 +146,7 @@ def test_the_deepspeed_launcher(task, alone, tmp_path):
     ("ranks", "settings"),
     [("2", ["train.zero_stage=3", "objective.kl_coef=1e-9"]), ("4", ["rollout.carry_over=true"])],
 )
+@pytest.mark.cpu_vllm
 def test_one_engine_over_two_ranks(task, alone, tmp_path, ranks, settings):
     arguments = command(task, tmp_path / "run", "rollout.tensor_parallel=2", *settings)
     statuses, outputs = run_all(tmp_path, ([LAUNCH / "node.sh", *arguments[1:]], {"RANKS": ranks}))

@@ -69,6 +69,7 @@ def again(run, folder, *overrides):
     )
 
 
+@pytest.mark.cpu_vllm
 def test_the_console_has_a_line_a_step_and_no_noise(launched):
     lines = launched[1].stdout.splitlines()
     lines = [line for line in lines if not re.match(r"\[(info|warning)\] |  [A-Z][a-z ]+: ", line)]
@@ -361,6 +362,7 @@ def test_sleep_changes_nothing(task, tmp_path, engine):
     assert max(row[MISMATCH] for row in asleep.values()) < 1e-4
 
 
+@pytest.mark.cpu_vllm
 def test_an_engine_that_a_sync_would_ruin_is_refused(task, models, tmp_path):
     """On a CPU vLLM repacks experts in place, and then loads new ones unpacked."""
     settings = f"model.name={models('moe')}", "train.steps=2", "data.eval=null"

@@ -29,7 +29,7 @@ from glassloop.scripts.cli import main
 from glassloop.trainer.policy import Policy
 from glassloop.trainer.teachers.checks import checked_teacher
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.cpu_vllm]
 
 KEY = "key-that-must-stay-private"
 DISTIL = "objective={policy_weight: 0, distill_weight: 1, top_k: 8, top_k_tail: true}"

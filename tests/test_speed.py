@@ -86,6 +86,7 @@ def test_the_work_and_the_savings_are_counted_as_done(cluster, models, kind, mlp
     assert row["perf/skipped_backward_frac"] == pytest.approx(18 / 40)
 
 
+@pytest.mark.cpu_vllm
 def test_the_benchmark_gives_both_trainers_the_same_work():
     """It exits with an error if either trains on another number of tokens."""
     command = [sys.executable, "-m", "benchmarks.speed", "gkd", "--model=tiny", "--steps=1"]

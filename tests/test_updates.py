@@ -103,6 +103,33 @@ def test_several_steps_of_several_updates_follow_plain_pytorch(cluster, models, 
 
 
 @stages
+@pytest.mark.parametrize("size", [1e-5, 1, 100])
+def test_float16_has_the_plain_gradient_at_any_size(cluster, models, stage, size):
+    """Unscaled, the smallest underflows in the head. The others overflow at the first scale."""
+    settings = f"train={{zero_stage: {stage}, micro_batch_tokens: 30}}", "model.dtype=float16"
+    policy, plain = start(cluster, models(), *settings)
+    groups = make_groups([[size * advantage for advantage in group] for group in ADVANTAGES])
+    facts = update(policy, groups)
+    _, norm = plain.step(groups)
+    assert error(first_gradient(policy), flat(p.grad for p in plain.model.parameters())) < 5e-3
+    assert facts["grad_norm"] == pytest.approx(norm, rel=5e-3)
+    assert facts["nonfinite_updates"] == 0 and (facts["loss_scale"] < 2**20) == (size >= 1)
+
+
+@stages
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
+def test_update_survival_is_the_projection_over_all_weights(cluster, models, stage, dtype):
+    settings = f"train={{zero_stage: {stage}, lr: 3e-5}}", f"model.dtype={dtype}"
+    policy, _ = start(cluster, models(), *settings)
+    before = masters(policy)
+    assert update(policy, make_groups([[0.0, 0.0]]))["update_survival"] is None
+    found = update(policy, make_groups(ADVANTAGES))["update_survival"]
+    whole, kept = masters(policy) - before, flat(w for _, w in policy.weights()) - before
+    assert found == pytest.approx(float(kept @ whole / (whole @ whole)), rel=1e-4)
+    assert found == 1 if dtype == "float32" else (found < 0.3) == (dtype == "bfloat16")
+
+
+@stages
 def test_bfloat16_tracks_float32_at_a_small_learning_rate(cluster, models, tmp_path, stage):
     """Trap 4. Fifty steps of 1e-6 are below bfloat16's resolution at these weights."""
     open_model(models(), torch.bfloat16).save_pretrained(tmp_path)  # on the first rank only
@@ -121,10 +148,12 @@ def test_bfloat16_tracks_float32_at_a_small_learning_rate(cluster, models, tmp_p
 
 @stages
 @pytest.mark.parametrize("offload", ["false", "true"])
-def test_bfloat16_gradients_are_summed_in_float32(cluster, models, stage, offload):
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_16_bit_gradients_are_summed_in_float32(cluster, models, stage, offload, dtype):
     """Trap 4. In bfloat16, a thousandth added to 1 is lost every time."""
     gradients = []
-    for small in (0.0, 1e-3):
+    small_step = 1e-3 if dtype == "bfloat16" else 2e-4
+    for small in (0.0, small_step):
         (group,) = make_groups([[1.0] * 101])
         for trajectory in group.trajectories:
             trajectory.response_ids, trajectory.loss_mask = np.int32([1, 2]), np.ones(2, bool)
@@ -134,11 +163,14 @@ def test_bfloat16_gradients_are_summed_in_float32(cluster, models, stage, offloa
             f"train={{zero_stage: {stage}, micro_batch_tokens: 1, offload_optimizer: {offload}}}"
         )
         policy, _ = start(
-            cluster, models(), "model.dtype=bfloat16", "objective.importance=none", train
+            cluster, models(), f"model.dtype={dtype}", "objective.importance=none", train
         )
+        policy.zero.reset_loss_scale(2.0**12)  # which spares it the repeats
         update(policy, [group])
         gradients.append(first_gradient(policy))
-    assert float(gradients[1].norm() / gradients[0].norm()) == pytest.approx(1.1, abs=0.005)
+    assert float(gradients[1].norm() / gradients[0].norm()) - 1 == pytest.approx(
+        100 * small_step, rel=0.05
+    )
 
 
 def test_dropout_is_off_in_every_pass(cluster, models):
@@ -166,7 +198,7 @@ def test_a_step_with_no_gradient_leaves_the_weights_alone(cluster, models, stage
 
 
 @stages
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
 def test_a_gradient_that_is_not_finite_is_dropped_and_counted(cluster, models, stage, dtype):
     settings = f"train.zero_stage={stage}", f"model.dtype={dtype}"
     (policy, _), (untouched, _) = (start(cluster, models(), *settings) for _ in range(2))
@@ -253,7 +285,9 @@ def test_metrics_of_a_fixed_batch_do_not_depend_on_ranks_or_split(cluster, model
 
 
 @stages
-@pytest.mark.parametrize(("kind", "dtype"), [("llama", "bfloat16"), ("untied", "float32")])
+@pytest.mark.parametrize(
+    ("kind", "dtype"), [("llama", "bfloat16"), ("untied", "float32"), ("llama", "float16")]
+)
 def test_checkpoints_resume_and_export(cluster, models, tmp_path, stage, kind, dtype):
     """Trap 10, for saving: tied and untied heads come back as they were trained."""
     folder = cluster.gather(tmp_path)[0]

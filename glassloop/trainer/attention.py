@@ -21,6 +21,11 @@ NAME = "glassloop_shared_prompts"
 BLOCK = 128  # flex attention's tile
 
 
+def can_train_with_flex(device: torch.device) -> bool:
+    """On a CPU, torch has no kernel for its backward pass."""
+    return device.type == "cuda"
+
+
 class SharedPrompts:
     """One micro-batch's layout. Its masks are built once and serve every layer.
 

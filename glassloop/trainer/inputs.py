@@ -68,7 +68,6 @@ def open_inputs(config: Config, training: bool) -> Iterator[Inputs]:
     with Console() as console, ExitStack() as stack:
         for mismatch in mismatches():
             log.warning(mismatch)
-        engine = choose_engine(config.rollout)
         check_sinks(config)
         _check_hooks(config)
         checkpoint, start = starting_point(config, training)
@@ -87,6 +86,7 @@ def open_inputs(config: Config, training: bool) -> Iterator[Inputs]:
             if config.teacher.self_distill and training:
                 checks.check_hints(config, train)
             completions = checks.completion_source(config, train)
+            engine = choose_engine(config.rollout)
             _check_library_settings(config, engine)
             codec = Codec(config.model, config.data)
             limit = config.rollout.max_new_tokens

@@ -37,8 +37,47 @@ def add_adapters(model: Any, config: Config) -> None:
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(config.run.seed)
         inject_adapter_in_model(settings, model)
+    if model.dtype.itemsize == 2:
+        for name in layers:
+            _add_before_rounding(model.get_submodule(name))
     settings.base_model_name_or_path = str(base.resolve()) if base.is_dir() else config.model.name
     model.eval()
+
+
+def _add_before_rounding(layer: Any) -> None:
+    """Make one matrix product add the adapter's output to W x, while that is still in float32.
+
+    peft adds it afterwards. A small output then rounds away, and the trainer scores a policy that
+    has learnt less than the engine's.
+    """
+    base, down, up = layer.base_layer, layer.lora_A["default"], layer.lora_B["default"]
+
+    def base_forward(inputs: Tensor, extra: Tensor) -> Tensor:
+        total = _LinearPlus.apply(inputs, base.weight, extra, layer.fan_in_fan_out)
+        return total if base.bias is None else total + base.bias
+
+    # The modules are still called, which is when ZeRO 3 gathers their weights.
+    base.forward = base_forward
+    layer.forward = lambda inputs: base(inputs, up(down(inputs)) * layer.scaling["default"])
+
+
+class _LinearPlus(torch.autograd.Function):
+    """x W + extra, for a frozen W. Autograd would keep a view of W, which ZeRO 3 cannot release."""
+
+    @staticmethod
+    def forward(ctx: Any, inputs: Tensor, weight: Tensor, extra: Tensor, turned: bool) -> Tensor:
+        ctx.save_for_backward(weight)
+        ctx.turned = turned
+        rows = inputs.flatten(0, -2)
+        return torch.addmm(extra.flatten(0, -2), rows, weight if turned else weight.T).view_as(
+            extra
+        )
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Any) -> tuple[Tensor | None, ...]:
+        (weight,), (grad,) = ctx.saved_tensors, grads
+        d_inputs = grad @ (weight.T if ctx.turned else weight) if ctx.needs_input_grad[0] else None
+        return d_inputs, None, grad, None
 
 
 def is_adapter(name: str) -> bool:

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from glassloop.configs.schema import TrainConfig
 from glassloop.errors import UserError
+from glassloop.trainer.attention import can_train_with_flex
 from glassloop.trainer.cluster import Cluster
 from glassloop.trainer.head import Loss
 from glassloop.trainer.packing import Row, Sample, pack
@@ -117,7 +118,7 @@ def _choose(scorer: Scorer, fault: Callable[[Route], str]) -> tuple[Route, str]:
         return Route.ROWS, f"its {', '.join(sorted(unusual))} layers cannot share a prompt"
     if reason := fault(Route.SHARED):
         return Route.ROWS, f"its layers do not keep packed samples apart ({reason})"
-    if scorer.model.device.type != "cuda":
+    if not can_train_with_flex(scorer.model.device):
         return Route.SHARED, ""
     if reason := fault(Route.FLEX):
         return Route.SHARED, f"flex attention does not work for it ({reason})"

@@ -30,6 +30,7 @@ class Doctor:
         self._found: dict[tuple[str, str], Finding] = {}
         self._failed: dict[str, str] = {}
         self._steps: set[int] = set()
+        self._cleared: set[str] = set()  # the rules whose findings are withdrawn for good
 
     def see(self, step: int, row: Row) -> list[Finding]:
         """The findings that are new, or graver than they were."""
@@ -62,7 +63,7 @@ class Doctor:
 
     def _judge(self, rule: Rule) -> Iterable[Finding]:
         if rule not in self._own:
-            return rule(self._history)
+            return self._unless_cleared(rule)
         try:  # a mistake in the user's rule must not silence the others
             ready = len(self._steps) >= rule.steps
             return [_plain(finding) for finding in (ready and rule(self._history)) or ()]
@@ -71,6 +72,12 @@ class Doctor:
                 self._failed[rule.name] = f"it raised {type(error).__name__}: {error}"
                 log.warning(f"The rule {rule.name} failed: {self._failed[rule.name]}")
             return ()
+
+    def _unless_cleared(self, rule: Rule) -> Iterable[Finding]:
+        if rule.name not in self._cleared and rule.cleared and rule.cleared(self._history):
+            self._cleared.add(rule.name)
+            self._found = {key: f for key, f in self._found.items() if f.rule != rule.name}
+        return () if rule.name in self._cleared else rule(self._history)
 
     @property
     def findings(self) -> list[Finding]:

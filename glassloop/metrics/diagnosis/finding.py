@@ -1,7 +1,7 @@
 """What a rule finds, and how a rule is declared."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from glassloop.metrics.diagnosis.history import History
@@ -49,6 +49,7 @@ class Rule:
     judge: Judge
     needs: tuple[str, ...]  # any one of these, each being signals with spaces between
     steps: int  # of a log, before it can judge
+    cleared: Callable[[History], bool] | None = None  # see `withdrawn_once`
 
     @property
     def name(self) -> str:
@@ -66,6 +67,11 @@ def rule(*needs: str, steps: int = 1) -> Callable[[Judge], Rule]:
     if not needs or not all(isinstance(need, str) for need in needs):
         raise TypeError('name the keys that it reads, as in @rule("reward/raw_reward")')
     return lambda judge: Rule(judge, needs, steps)
+
+
+def withdrawn_once(cleared: Callable[[History], bool]) -> Callable[[Rule], Rule]:
+    """For a rule that has to speak before the run can show it wrong."""
+    return lambda declared: replace(declared, cleared=cleared)
 
 
 def recent(history: History, *names: str, steps: int = 1) -> dict[str, float]:

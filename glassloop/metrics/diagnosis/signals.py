@@ -35,6 +35,8 @@ SIGNALS = {
         "logprob_gap": f"{_MISMATCH}fresh_logprob_abs_diff "
         f"{_MISMATCH}train_rollout_logprob_abs_diff train_rollout_logprob_abs_diff "
         "sampling/sampling_logp_difference/mean",
+        "rounding_noise": f"{_MISMATCH}rounding_noise",
+        "survival": "optimization/update_survival",
         "prob_gap": "training/rollout_probs_diff_mean",
         "mismatch_kl": "rollout_corr/kl",
         "mismatch_k3": "rollout_corr/k3_kl",

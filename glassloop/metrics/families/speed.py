@@ -20,6 +20,7 @@ _PHASES = {
     "old_log_prob": "Forward-only passes of the policy. Absent from a step that needs none.",
     "update_actor": "Forward and backward passes, and the optimizer.",
     "update_kl": "The pass behind `policy_shift/update_kl`.",
+    "rounding_noise": "In 16 bits, the pass behind `train_inference_mismatch/rounding_noise`.",
     "sync_weights": "Copying the weights into the engine.",
     "testing": "Validation.",
     "save_checkpoint": "Writing a checkpoint.",

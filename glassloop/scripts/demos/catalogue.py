@@ -66,7 +66,8 @@ DEMOS = {
     "mismatch": Demo(
         "the weight sync broken on purpose, and caught",
         "quickstart",
-        ["train.steps=5", "rollout.sync_weights=false", "data.eval=null"],
+        # At this rate the drift outgrows the noise of any precision within a few steps.
+        ["train={steps: 6, lr: 4e-5}", "rollout.sync_weights=false", "data.eval=null"],
         views.drift,
         "step 1 agrees to rounding, so the settings are right, and the gap that follows is stale "
         "weights. In the report, shade the trajectories by mismatch.",

@@ -5,6 +5,7 @@ from glassloop.metrics.diagnosis.rules import (
     load,
     mismatch,
     policy,
+    precision,
     responses,
     rewards,
     validation,
@@ -26,4 +27,5 @@ RULES = [
     distillation.teacher_gap,
     distillation.topk_too_small,
     distillation.no_distill_targets,
+    precision.rounding,
 ]

@@ -6,8 +6,11 @@ from glassloop.metrics.diagnosis.finding import Finding, Severity, recent, rule
 from glassloop.metrics.diagnosis.history import History
 from glassloop.metrics.diagnosis.series import Series
 
-# Each is well above bfloat16's rounding. The signed KL shows top_p and top_k, which are one-sided.
+# The signed KL shows top_p and top_k, which are one-sided.
 LIMITS = {"prob_gap": 0.01, "logprob_gap": 0.1, "mismatch_kl": 0.01, "mismatch_k3": 0.005}
+USUAL_NOISE = (
+    0.012  # in log-prob. Up to this much rounding noise, a healthy run is well within them.
+)
 _SETTINGS = "rollout.top_p=1 and no rollout.top_k, and remove penalties and quantisation"
 _CAUSES = {
     "stale": (
@@ -33,25 +36,31 @@ _CAUSES = {
 @rule("logprob_gap", *LIMITS, "effective_size", "weight")
 def mismatch(history: History) -> Iterator[Finding]:
     """For two steps, engine and trainer differ by 0.01 in probability, 0.1 in log-prob, 0.01 in KL
-    or 0.005 in k3; by ten times their first gap; or by 0.001 nearly all to one side. From step 1
-    that means sampling settings, and later stale weights (critical). Also an effective sample size
-    under 0.3, or a mean weight outside 0.5 to 2 (critical). With carry-over, only fresh tokens
-    count."""
+    or 0.005 in k3, or by 0.001 nearly all to one side. Those limits grow with the run's
+    [rounding noise](precision.md#mismatch). A gap from step 1 means sampling settings. One that
+    comes later means stale weights (critical), as does ten times the first gap, or twice the
+    rounding noise for three steps. Also an effective sample size under 0.3, or a mean weight
+    outside 0.5 to 2 (critical). With carry-over, only fresh tokens count."""
     steps = history.lasting(2)
     names = ["logprob_gap"] if history.has("carried") else list(LIMITS)
-    gaps = [(history[name], LIMITS[name]) for name in names if history[name]]
-    over = [gap for gap, limit in gaps if _is_over(gap, limit, steps)]
+    limits = {name: _limit(history, name) for name in names if history[name]}
+    over = [
+        history[name] for name, limit in limits.items() if _is_over(history[name], limit, steps)
+    ]
+    if _has_drifted(history):
+        over.append(history["logprob_gap"])
     if "mismatch_kl" in names and _is_one_sided(history, steps):
         over.append(history["mismatch_kl"])
     sizes, weights = history["effective_size"][-steps:], history["weight"][-steps:]
     skewed = (len(sizes) == steps and max(sizes.values) < 0.3) or (
         len(weights) == steps and not any(0.5 <= weight <= 2 for weight in weights.values)
     )
-    evidence = recent(history, *names, "effective_size", "weight")
+    evidence = recent(history, *names, "rounding_noise", "effective_size", "weight")
     if over:
         gap = over[0]
-        if all(series.values[0] < limit / 2 for series, limit in gaps) and len(gap) > 1:
-            kind = "stale" if gap.last > 3 * gap.values[0] else "settings"
+        agreed = all(history[name].values[0] < limit for name, limit in limits.items())
+        if agreed and gap.last > 2 * gap.values[0] and not _is_one_sided(history, 1, first=True):
+            kind = "stale"
         else:
             kind = "settings" if gap.steps[0] <= 1 else "unknown"
         summary = f"The engine and the trainer disagree: {gap.key.split('/')[-1]} is {gap.last:.2g}"
@@ -64,18 +73,42 @@ def mismatch(history: History) -> Iterator[Finding]:
         yield Finding("critical", summary, *_CAUSES["weights"], evidence, "weights")
 
 
-def _is_one_sided(history: History, steps: int) -> bool:
+def _noise(history: History) -> float:
+    """One step's figure rests on few tokens, so it is pooled, unless it has just risen."""
+    noise = history["rounding_noise"]
+    return max(noise[-10:].mean, noise[-2:].mean) if noise else 0.0
+
+
+def _limit(history: History, name: str) -> float:
+    limit, first = LIMITS[name], abs(history[name].values[0])
+    if history["rounding_noise"]:
+        return limit * max(1, _noise(history) / USUAL_NOISE)
+    # Where the noise is not logged, a first gap that 16 bits can explain stands in for it.
+    return max(limit, 3 * first) if first < 2 * limit else limit
+
+
+def _is_over(gap: Series, limit: float, steps: int) -> bool:
+    lasted = len(gap) >= steps and min(gap.values[-steps:]) > limit
+    return lasted or (len(gap) == 1 and gap.last > 3 * limit)
+
+
+def _has_drifted(history: History) -> bool:
+    """A stale engine stays under every limit for long, but far above where it began."""
+    gap, noise = history["logprob_gap"], _noise(history)
+    if len(gap) < 3:
+        return False
+    floor = max(abs(gap.values[0]), noise)
+    if noise and len(gap) > 3 and min(gap.values[-3:]) > 2 * floor:
+        return True
+    return min(gap.values[-2:]) > max(10 * floor, 0.002)
+
+
+def _is_one_sided(history: History, steps: int, first: bool = False) -> bool:
     """Rounding errs both ways. An engine that drops the tail raises every token's log-prob."""
-    signed, size = history["mismatch_kl"][-steps:], history["logprob_gap"][-steps:]
+    at = slice(steps) if first else slice(-steps, None)
+    signed, size = history["mismatch_kl"][at], history["logprob_gap"][at]
     if len(signed) < steps or signed.steps != size.steps:
         return False
     return all(
         kl > max(1e-3, 0.8 * gap) for kl, gap in zip(signed.values, size.values, strict=True)
     )
-
-
-def _is_over(gap: Series, limit: float, steps: int) -> bool:
-    # In float32 a stale engine stays under every limit for long, but far above where it began.
-    drifted = max(10 * abs(gap.values[0]), limit / 50) if limit == LIMITS["logprob_gap"] else limit
-    lasted = len(gap) >= steps and min(gap.values[-steps:]) > min(limit, drifted)
-    return lasted or (len(gap) == 1 and gap.last > 3 * limit)
