@@ -87,7 +87,7 @@ def train(method: str, rows: Path, folder: Path, overrides: list[str]) -> str:
     warnings = [finding["rule"] for finding in findings if finding["severity"] != "info"]
     return (
         f"| {method} | {accuracy[0]:.0%} to {accuracy[-1]:.0%} | {fmean(values(MISMATCH)):.2g} "
-        f"| {values('update_survival')[-1]:.2f} | {', '.join(warnings) or 'none'} |"
+        f"| {(values('update_survival') or [0])[-1]:.2f} | {', '.join(warnings) or 'none'} |"
     )
 
 

@@ -15,7 +15,8 @@ from glassloop.rollout.transformers_engine import TransformersEngine
 from glassloop.rollout.vllm_engine import VllmEngine
 from glassloop.scripts.cli import main
 from glassloop.trainer import head
-from glassloop.trainer.check import memory
+from glassloop.trainer.check import machine, memory
+from glassloop.trainer.check.worst_step import WorstStep
 from glassloop.trainer.zero import ZeroModel
 
 pytestmark = pytest.mark.slow
@@ -45,7 +46,9 @@ def check(capfd, tmp_path, monkeypatch):
     def run(*arguments):
         capfd.readouterr()
         status = main(["check", *map(str, arguments), "--json"])
-        checks = {found["name"]: found for found in json.loads(capfd.readouterr().out)["checks"]}
+        said = capfd.readouterr().out  # under pytest, vLLM's log lines come before the JSON
+        report = json.loads(said[said.rindex('{\n "checks"') :])
+        checks = {found["name"]: found for found in report["checks"]}
         assert status == bool(failed(checks))
         assert bool(list(tmp_path.glob("scratch/glassloop-check-*/rank0.log"))) == bool(status)
         return checks
@@ -147,8 +150,22 @@ def test_a_config_gets_its_worst_step(check, config, tmp_path, monkeypatch):
     assert 590 < max(sizes) <= 600 and not (tmp_path / "scratch/mine").exists()
 
 
+def test_self_distillation_with_carry_over_and_saving_gets_those_phases(check, config):
+    settings = "teacher.self_distill=true", "objective={policy_weight: 0, distill_weight: 1}"
+    checks = check(config, *settings, "rollout.carry_over=true", "train.save_every=9")
+    assert not failed(checks) and "7 x 4 responses" in checks["worst_sampling"]["detail"]
+    assert "wrote a checkpoint" in checks["worst_save"]["detail"]
+
+
+def test_a_collective_that_hangs_is_a_failure(check, monkeypatch):
+    monkeypatch.setattr(machine, "COLLECTIVES_LIMIT_S", 0.1)
+    monkeypatch.setattr(machine, "_try_collectives", lambda _: time.sleep(5))
+    checks = check()
+    assert failed(checks) == ["collectives"] and "NCCL_P2P" in checks["collectives"]["detail"]
+
+
 def test_running_out_of_memory_names_the_phase_and_the_settings(check, config, monkeypatch):
-    monkeypatch.setattr(memory.WorstStep, "update", lambda _: torch.empty(2**60))
+    monkeypatch.setattr(WorstStep, "update", lambda _: torch.empty(2**60))
     checks = check(config)
     assert failed(checks) == ["worst_update"] == list(checks)[-1:]
     assert "a lower train.micro_batch_tokens (now 4096)" in checks["worst_update"]["detail"]

@@ -13,7 +13,7 @@ from glassloop.configs.loader import dump_config
 
 pytestmark = [pytest.mark.slow, pytest.mark.gpu]
 
-# A fixed, small cache leaves the card to whatever else is using it.
+# A tiny model needs little of the card.
 SMALL = [
     "rollout.gpu_memory_utilization=0.05",
     "rollout.engine_args.kv_cache_memory_bytes=268435456",

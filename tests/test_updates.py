@@ -165,7 +165,7 @@ def test_16_bit_gradients_are_summed_in_float32(cluster, models, stage, offload,
         policy, _ = start(
             cluster, models(), f"model.dtype={dtype}", "objective.importance=none", train
         )
-        policy.zero.reset_loss_scale(2.0**12)  # which spares it the repeats
+        policy.zero.set_loss_scale(2.0**12)  # which spares it the repeats
         update(policy, [group])
         gradients.append(first_gradient(policy))
     assert float(gradients[1].norm() / gradients[0].norm()) - 1 == pytest.approx(

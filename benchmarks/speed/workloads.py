@@ -1,5 +1,6 @@
 """What both trainers are given: random models, made-up prompts, fixed lengths and one reward."""
 
+import gc
 import json
 import random
 import zlib
@@ -105,7 +106,11 @@ def write_model(shape: Shape, folder: Path, on_gpu: bool) -> None:
     )
     torch.manual_seed(0)
     dtype = torch.bfloat16 if on_gpu else torch.float32
-    AutoModelForCausalLM.from_config(config, dtype=dtype).save_pretrained(folder)
+    with torch.device("cuda" if on_gpu else "cpu"):  # a CPU takes minutes to draw billions
+        AutoModelForCausalLM.from_config(config, dtype=dtype).save_pretrained(folder)
+    if on_gpu:
+        gc.collect()
+        torch.cuda.empty_cache()
     words = {"<end>": 0} | {f"t{i}": i for i in range(1, shape.vocabulary)}
     core = Tokenizer(models.WordLevel(words, "<end>"))
     core.pre_tokenizer = pre_tokenizers.WhitespaceSplit()

@@ -81,6 +81,9 @@ class VllmEngine:
         samples = -(-groups // engines) * config.rollout.samples_per_prompt
         if torch.cuda.is_available():
             args["gpu_memory_utilization"] = config.rollout.gpu_memory_utilization
+            # vLLM's float32 attention is in Triton, whose products otherwise keep only 10 bits.
+            if dtype == torch.float32:
+                os.environ.setdefault("TRITON_F32_DEFAULT", "ieee")
             args["enable_sleep_mode"] = config.rollout.sleep
             args |= batch_limits(samples, config.rollout.engine_args)
         else:

@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 import tempfile
+import time
 from argparse import ArgumentParser, Namespace
 from dataclasses import asdict
 from pathlib import Path
@@ -43,11 +44,11 @@ def run(args: Namespace) -> int:
 
         chosen = config or tiny.tiny_config(args.settings)
         cluster = join_cluster()
-        folder = _make_folder(chosen, cluster)
+        folder = _make_folder(chosen, cluster, tiny=config is None)
         printer = _Printer(out, err, cluster.rank, args.json, machine.describe(cluster))
         try:
             if config is None:
-                cluster.gather_or_raise(lambda: cluster.rank or tiny.write_models(folder))
+                cluster.gather_or_raise(lambda: None if cluster.rank else tiny.write_models(folder))
                 tiny.use_models(chosen, folder)
             with library_output_to(folder / f"rank{cluster.rank}.log"):
                 Checklist(cluster, folder, printer.tell).run(chosen, tiny=config is None)
@@ -56,8 +57,12 @@ def run(args: Namespace) -> int:
             if passed and cluster.rank == 0:
                 shutil.rmtree(folder, ignore_errors=True)
         printer.finish(folder)
+        # torchrun ends every rank once one has failed, so the others wait for the first to print.
         if not printer.stopped:
-            cluster.gather(None)  # torchrun ends every rank once one has exited with an error
+            cluster.gather(None)
+        elif cluster.size > 1:
+            time.sleep(5 * bool(cluster.rank))
+            os._exit(1)  # an orderly exit would wait for the collective that failed
     return 0 if passed else 1
 
 
@@ -65,10 +70,10 @@ def _duplicate(descriptor: int) -> TextIO:
     return open(os.dup(descriptor), "w", errors="backslashreplace")
 
 
-def _make_folder(config: Config, cluster: "Cluster") -> Path:
-    """Beside run.dir, which is left alone. Several nodes must all see it."""
+def _make_folder(config: Config, cluster: "Cluster", tiny: bool) -> Path:
+    """On the disk that a run would use, since all nodes must see it. run.dir is left alone."""
     one_node = len(set(cluster.gather(os.uname().nodename))) == 1
-    parent = None if one_node else Path.cwd()
+    parent = None if one_node and (tiny or not config.train.save_every) else Path.cwd()
     if config.run.dir:
         parents = Path(config.run.dir).expanduser().absolute().parents
         parent = next(folder for folder in parents if folder.is_dir())

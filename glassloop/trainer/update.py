@@ -87,7 +87,7 @@ class _Step:
             **{name: total / updates for name, total in losses.items()},
             "grad_norm": np.mean(self.grad_norms) if self.grad_norms else None,
             "update_kl": self._update_kl(),
-            "rounding_noise": np.abs(self._from_old(rerounded)).mean() if rerounded else None,
+            "rounding_noise": self._rounding_noise(rerounded),
             "update_survival": policy.survival.measure(),
             "loss_scale": policy.zero.loss_scale if policy.zero.scales_loss else None,
             "lr": [lr] * policy.zero.parameter_groups,
@@ -139,17 +139,18 @@ class _Step:
         loss scale, and not dropped.
         """
         zero, taught = self.policy.zero, any(sample.index in self.taught for sample in samples)
-        first_scale = zero.loss_scale
+        first_scale, totals = zero.loss_scale, self.totals
         while True:
-            scale = zero.loss_scale
+            scale, self.totals = zero.loss_scale, totals.copy()  # only the last pass is counted
             losses = self.score(samples, minibatch, learn=True, compare=taught).losses
             with self.clock("update_actor"):
                 norm = zero.step(lr)
             if norm is not None:
                 return losses, norm
             if scale == 1 or not math.isfinite(losses["loss"]):
-                zero.reset_loss_scale(first_scale)  # the scale was not the cause
+                zero.set_loss_scale(first_scale)  # the scale was not the cause
                 return losses, None
+            zero.set_loss_scale(max(scale / 4, 1))
 
     def score(
         self, samples: list[Sample], minibatch: Minibatch | None, learn: bool, compare: bool
@@ -206,6 +207,11 @@ class _Step:
         count = max(len(self.samples) // 64, math.ceil(NOISE_TOKENS / length))
         with self.clock("rounding_noise"), rounding_differently(self.policy.model):
             return self._score_some(min(count, len(self.samples)))
+
+    def _rounding_noise(self, rerounded: Scores | None) -> float | None:
+        if rerounded:
+            return float(np.abs(self._from_old(rerounded)).mean())
+        return 0.0 if self.samples else None
 
     def _score_some(self, count: int) -> Scores:
         """Evenly spaced samples."""

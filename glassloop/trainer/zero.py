@@ -112,10 +112,10 @@ class ZeroModel:
 
     @property
     def loss_scale(self) -> float:
-        """What `backward` multiplies the loss by. In float16 each overflow halves it, down to 1."""
+        """What `backward` multiplies the loss by. In float16 it doubles after 100 good updates."""
         return float(self.engine.optimizer.loss_scale) if self.scales_loss else 1.0
 
-    def reset_loss_scale(self, scale: float) -> None:
+    def set_loss_scale(self, scale: float) -> None:
         if self.scales_loss:
             self.engine.optimizer.loss_scale = scale
 

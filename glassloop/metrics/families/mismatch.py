@@ -60,10 +60,10 @@ _FIX = "Above that, set `rollout.top_p=1` and no `top_k`, and check `rollout.eng
 METRICS = [
     Metric("train_inference_mismatch/train_rollout_logprob_abs_diff", seq, lambda b: abs(b.gap),
            "abs(d).", ("train/train_rollout_logprob_abs_diff",), Split.POSITION,
-           healthy=f"Under 1e-4 in float32 on a CPU; in 16 bits, under twice the next. {_FIX}"),
+           healthy=f"Under 1e-4 in float32, and near `rounding_noise` in 16 bits. {_FIX}"),
     Metric("train_inference_mismatch/rounding_noise", value, lambda b: b.step.rounding_noise,
-           "In 16 bits: the mean abs difference in log-prob between two of the trainer's passes "
-           "that only round differently, on 1 sample in 64. A healthy engine's abs(d) is near it."),
+           "The mean abs difference in log-prob between two of the trainer's passes that only "
+           "round differently, on 1 sample in 64. In float32 it is not measured, and taken as 0."),
     Metric("train_inference_mismatch/train_rollout_logprob_diff", seq, lambda b: -b.gap,
            "roll - old.", ("train/train_rollout_logprob_diff",), Split.POSITION),
     Metric("train_inference_mismatch/tis", seq, lambda b: b.token_weight,

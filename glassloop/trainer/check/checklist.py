@@ -10,9 +10,10 @@ from pathlib import Path
 from glassloop.configs.schema import Config
 from glassloop.errors import UserError
 from glassloop.trainer.check import engine, machine, training
-from glassloop.trainer.check.memory import WorstStep, measure
+from glassloop.trainer.check.memory import measure
 from glassloop.trainer.check.trial import Trial
 from glassloop.trainer.check.verdict import Verdict
+from glassloop.trainer.check.worst_step import WorstStep
 from glassloop.trainer.cluster import Cluster
 from glassloop.trainer.inputs import Inputs, open_inputs
 from glassloop.trainer.run import open_run, start_policy
@@ -95,6 +96,8 @@ class Checklist:
         if trial.run.inputs.completions == "teacher" and self._config.teacher.kind == "local":
             phases["worst_teacher_sampling"] = step.sample_from_teacher
         phases |= {"worst_update": step.update, "worst_sync": step.sync}
+        if train.save_every:
+            phases["worst_save"] = step.save
         for name, phase in phases.items():
             self._check(name, partial(measure, self._cluster, phase))
 

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from glassloop.errors import UserError
 from glassloop.rollout.engine import ABORTED
 from glassloop.trainer.check.trial import Trial
 from glassloop.trainer.check.verdict import Verdict
@@ -11,8 +12,7 @@ from glassloop.trainer.packing import Sample
 from glassloop.trainer.rounding import rounding_differently
 from glassloop.trajectory import Group
 
-# On a GPU, vLLM's attention multiplies float32 numbers with only 10 bits of them.
-LEAST_LIMIT = 3e-3
+LEAST_LIMIT = 3e-3  # of a gap in log-prob. Below it, kernels differ by more than their rounding.
 MAX_UPDATES = 8
 
 
@@ -27,22 +27,25 @@ def check_sync(trial: Trial, asleep: bool = False) -> Verdict:
         return Verdict(False, f"Before any update, {_gap_text(gap, limit)}")
     if asleep:
         trial.sleep()
-    settings, first_lr = trial.run.config.train, trial.run.config.train.lr
+    config = trial.run.config
+    own = config.train.lr, config.objective.policy_weight
+    config.objective.policy_weight = 1  # a teacher that equals its student would move nothing
     for _ in range(MAX_UPDATES):
         trial.update(groups)
         stale, limit = _compare(trial, groups)
         if not stale <= 4 * limit:
             break
-        settings.lr *= 3
-    settings.lr = first_lr
+        config.train.lr *= 3
+    config.train.lr, config.objective.policy_weight = own
     trial.sync()
     if not stale > 4 * limit:
-        return Verdict(
-            False, f"Large updates moved the log-probs by {stale:.2g}, so none was tried."
+        raise UserError(
+            f"Large updates moved the log-probs by {stale:.2g}, which cannot show whether the "
+            "engine follows. Check objective.policy_loss, train.eps and model.dtype."
         )
     gap, limit = _compare(trial, _sample(trial))
-    event = "sleeping through an update" if asleep else "an update"
-    return Verdict(gap <= limit, f"After {event} of {stale:.2g}, {_gap_text(gap, limit)}")
+    moved = f"An update moved the log-probs by {stale:.2g}{' while the engine slept' * asleep}."
+    return Verdict(gap <= limit, f"{moved} After the sync, {_gap_text(gap, limit)}")
 
 
 def check_abort(trial: Trial) -> Verdict:

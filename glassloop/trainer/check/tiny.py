@@ -21,7 +21,7 @@ FIXED = [
 ]
 # Small enough that an update has several micro-batches, and each of those several chunks.
 DEFAULTS = ["train={micro_batch_tokens: 512, head_chunk_tokens: 128}"]
-# Settings that start so say how a step is computed, and not what it computes.
+# The starts of the keys that a user can change. They decide how a step is computed, but not what.
 CHANGEABLE = (
     "model.dtype", "model.lora_", "rollout.engine", "rollout.sleep", "rollout.sync_weights",
     "rollout.tensor_parallel", "rollout.gpu_memory_utilization", "sandbox.", "teacher.offload",
@@ -43,7 +43,7 @@ def tiny_config(overrides: Sequence[str]) -> Config:
                     "have no effect. Remove it, or name a config first: glassloop check CONFIG ..."
                 )
     rollout = config.rollout
-    if rollout.sync_weights:  # both need it
+    if rollout.sync_weights:  # carry-over and sleep are refused without it
         rollout.carry_over = True
         rollout.sleep = rollout.sleep or "sleep" not in rollout.model_fields_set
     return config

@@ -12,8 +12,6 @@ from glassloop.configs.schema import Config
 from glassloop.trainer import lora
 from glassloop.trainer.check.trial import Trial
 from glassloop.trainer.check.verdict import Verdict
-from glassloop.trainer.checkpoints import save_checkpoint
-from glassloop.trainer.state import State
 from glassloop.trajectory import Group
 
 # The relative error of a gradient that rounding explains.
@@ -65,10 +63,7 @@ def plain_gradient(config: Config, weights: dict[str, Tensor], groups: Sequence[
 
 def check_checkpoint(trial: Trial) -> Verdict:
     """Save, update, restore and update again. The second update needs AdamW's moments too."""
-    run, groups, saved = trial.run, _sample(trial), _masters(trial)
-    state = State(1, 0, run.cluster.size, run.config.train.zero_stage)
-    save_checkpoint(trial.policy, run.inputs.codec.tokenizer, state, run.folder)
-    (folder,) = (run.folder / "checkpoints").iterdir()
+    groups, saved, folder = _sample(trial), _masters(trial), trial.save()
     trial.update(groups)
     first = _flat(_masters(trial)) - _flat(saved)
     trial.policy.restore(folder)

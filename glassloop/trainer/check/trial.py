@@ -3,13 +3,16 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import count
+from pathlib import Path
 
 import numpy as np
 
 from glassloop.rollout.engine import Completion, Generator, Request, Sampling
+from glassloop.trainer.checkpoints import save_checkpoint
 from glassloop.trainer.clock import Clock
 from glassloop.trainer.policy import Policy
 from glassloop.trainer.run import Run
+from glassloop.trainer.state import State
 from glassloop.trainer.update import update
 from glassloop.trajectory import Group, Hint, Trajectory
 
@@ -54,6 +57,7 @@ class Trial:
 
     def group(self, prompt: np.ndarray, completions: Sequence[Completion]) -> Group:
         """Every response has an advantage, so that none skips the backward pass."""
+        hint = Hint(prompt[::-1], True, False) if self.run.config.teacher.self_distill else None
         trajectories = [
             Trajectory(
                 repetition_id=number,
@@ -64,7 +68,7 @@ class Trial:
                 finish_reason="stop",
                 policy_version=0,
                 advantage=(-1.0) ** number,
-                hint=Hint(prompt, True, False) if self.run.config.teacher.self_distill else None,
+                hint=hint,
             )
             for number, completion in enumerate(completions)
         ]
@@ -75,6 +79,13 @@ class Trial:
         for trajectory in (t for group in groups for t in group.trajectories):
             trajectory.tokens = {}
         update(self.policy, groups, 1, Clock(self.run.cluster))
+
+    def save(self) -> Path:
+        """Write the run's only checkpoint, and return its folder."""
+        run = self.run
+        state = State(1, 0, run.cluster.size, run.config.train.zero_stage)
+        save_checkpoint(self.policy, run.inputs.codec.tokenizer, state, run.folder)
+        return next((run.folder / "checkpoints").glob("step_*"))
 
     def sleep(self) -> None:
         if self.run.config.rollout.sleep:

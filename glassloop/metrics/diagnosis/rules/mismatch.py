@@ -8,9 +8,8 @@ from glassloop.metrics.diagnosis.series import Series
 
 # The signed KL shows top_p and top_k, which are one-sided.
 LIMITS = {"prob_gap": 0.01, "logprob_gap": 0.1, "mismatch_kl": 0.01, "mismatch_k3": 0.005}
-USUAL_NOISE = (
-    0.012  # in log-prob. Up to this much rounding noise, a healthy run is well within them.
-)
+# Those limits suit a rounding noise of up to this much, in log-prob. They grow with a larger one.
+USUAL_NOISE = 0.012
 _SETTINGS = "rollout.top_p=1 and no rollout.top_k, and remove penalties and quantisation"
 _CAUSES = {
     "stale": (
@@ -36,17 +35,16 @@ _CAUSES = {
 @rule("logprob_gap", *LIMITS, "effective_size", "weight")
 def mismatch(history: History) -> Iterator[Finding]:
     """For two steps, engine and trainer differ by 0.01 in probability, 0.1 in log-prob, 0.01 in KL
-    or 0.005 in k3, or by 0.001 nearly all to one side. Those limits grow with the run's
-    [rounding noise](precision.md#mismatch). A gap from step 1 means sampling settings. One that
-    comes later means stale weights (critical), as does ten times the first gap, or twice the
-    rounding noise for three steps. Also an effective sample size under 0.3, or a mean weight
-    outside 0.5 to 2 (critical). With carry-over, only fresh tokens count."""
+    or 0.005 in k3, or by 0.001 nearly all to one side. Those limits follow the run's [rounding
+    noise](precision.md#mismatch). A gap from step 1 means sampling settings. One that comes later
+    means stale weights (critical), as does ten times the first gap, or 2.5 times the noise for
+    three steps. Also an effective sample size under 0.3, or a mean weight outside 0.5 to 2
+    (critical). With carry-over, only fresh tokens count."""
     steps = history.lasting(2)
-    names = ["logprob_gap"] if history.has("carried") else list(LIMITS)
-    limits = {name: _limit(history, name) for name in names if history[name]}
-    over = [
-        history[name] for name, limit in limits.items() if _is_over(history[name], limit, steps)
-    ]
+    names = ["logprob_gap"] if history.has("carried") else list(filter(history.has, LIMITS))
+    gaps = {name: history[name] for name in names if history[name]}
+    first_noise, noise = _noises(history)
+    over = [gap for name, gap in gaps.items() if _is_over(gap, _limit(name, gap, noise), steps)]
     if _has_drifted(history):
         over.append(history["logprob_gap"])
     if "mismatch_kl" in names and _is_one_sided(history, steps):
@@ -58,8 +56,9 @@ def mismatch(history: History) -> Iterator[Finding]:
     evidence = recent(history, *names, "rounding_noise", "effective_size", "weight")
     if over:
         gap = over[0]
-        agreed = all(history[name].values[0] < limit for name, limit in limits.items())
-        if agreed and gap.last > 2 * gap.values[0] and not _is_one_sided(history, 1, first=True):
+        agreed = all(own.values[0] < _limit(name, own, first_noise) for name, own in gaps.items())
+        grown = gap.last > 2 * gap.values[0] * min(1, _noise_growth(history))
+        if agreed and grown and not _is_one_sided(history, 1, first=True):
             kind = "stale"
         else:
             kind = "settings" if gap.steps[0] <= 1 else "unknown"
@@ -73,18 +72,25 @@ def mismatch(history: History) -> Iterator[Finding]:
         yield Finding("critical", summary, *_CAUSES["weights"], evidence, "weights")
 
 
-def _noise(history: History) -> float:
-    """One step's figure rests on few tokens, so it is pooled, unless it has just risen."""
+def _noises(history: History) -> tuple[float | None, float | None]:
+    """At first, and now. A step has few tokens, so steps are pooled unless it has just risen."""
     noise = history["rounding_noise"]
-    return max(noise[-10:].mean, noise[-2:].mean) if noise else 0.0
+    return (noise[:3].mean, max(noise[-10:].mean, noise[-2:].mean)) if noise else (None, None)
 
 
-def _limit(history: History, name: str) -> float:
-    limit, first = LIMITS[name], abs(history[name].values[0])
-    if history["rounding_noise"]:
-        return limit * max(1, _noise(history) / USUAL_NOISE)
-    # Where the noise is not logged, a first gap that 16 bits can explain stands in for it.
-    return max(limit, 3 * first) if first < 2 * limit else limit
+def _noise_growth(history: History) -> float:
+    """As a policy grows sure its noise falls, but a few unlikely tokens keep their large errors."""
+    first, now = _noises(history)
+    return max(now / first, 1 / 3) if first and now is not None else 1.0
+
+
+def _limit(name: str, gap: Series, noise: float | None) -> float:
+    limit, first = LIMITS[name], abs(gap.values[0])
+    if noise is None:  # as in other trainers' logs. A first gap that 16 bits explain stands in.
+        return max(limit, 3 * first) if first < 2 * limit else limit
+    if name == "logprob_gap":
+        return max(4 * noise, limit / 5)
+    return limit * max(1, noise / USUAL_NOISE)
 
 
 def _is_over(gap: Series, limit: float, steps: int) -> bool:
@@ -94,11 +100,11 @@ def _is_over(gap: Series, limit: float, steps: int) -> bool:
 
 def _has_drifted(history: History) -> bool:
     """A stale engine stays under every limit for long, but far above where it began."""
-    gap, noise = history["logprob_gap"], _noise(history)
+    gap, (_, noise) = history["logprob_gap"], _noises(history)
     if len(gap) < 3:
         return False
-    floor = max(abs(gap.values[0]), noise)
-    if noise and len(gap) > 3 and min(gap.values[-3:]) > 2 * floor:
+    floor = max(abs(gap.values[0]) * _noise_growth(history), noise or 0)
+    if noise and len(gap) > 3 and min(gap.values[-3:]) > 2.5 * floor:
         return True
     return min(gap.values[-2:]) > max(10 * floor, 0.002)
 

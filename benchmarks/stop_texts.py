@@ -1,0 +1,86 @@
+"""What stop texts cost the host in a round of decoding: python -m benchmarks.stop_texts
+
+The host's time is a round's whole time less the model's, so a tiny model shows it on any machine.
+"""
+
+import argparse
+import tempfile
+import time
+from contextlib import closing
+from pathlib import Path
+from statistics import median
+
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig
+
+from glassloop import load_config
+from glassloop.console import library_output_to
+from glassloop.rollout.engine import Request, Sampling
+from glassloop.rollout.vllm_engine import VllmEngine
+from glassloop.trainer.cluster import join_cluster
+
+REQUESTS, ROUNDS, REPEATS = 512, 24, 6
+STOPS = {"none": (), "one": ("</answer>",), "three": ("</answer>", "\n\nQuestion:", "Observation")}
+
+
+def write_model(tokenizer_name: str, folder: Path) -> LlamaConfig:
+    tokenizer = AutoTokenizer.from_pretrained(tokenizer_name)
+    shape = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1}
+    config = LlamaConfig(**shape, num_attention_heads=1, vocab_size=len(tokenizer))
+    AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return config
+
+
+def time_the_model(engine: VllmEngine) -> list[float]:
+    """A list that gains the seconds of each call to the model or its sampler."""
+    executor, seconds = engine.llm.llm_engine.engine_core.engine_core.model_executor, []
+    call = executor.collective_rpc
+
+    def timed(*args: object, **kwargs: object) -> object:
+        started = time.perf_counter()
+        result = call(*args, **kwargs)
+        seconds.append(time.perf_counter() - started)
+        return result
+
+    executor.collective_rpc = timed
+    return seconds
+
+
+def host_times(engine: VllmEngine, in_model: list[float], stops: tuple[str, ...]) -> list[float]:
+    names = [str(number) for number in range(REQUESTS)]
+    for number, name in enumerate(names):
+        engine.submit(Request(name, [number + 1], Sampling(2 * ROUNDS, stop=stops), number))
+    times, ended = [], set()
+    for _ in range(ROUNDS):
+        in_model.clear()
+        started = time.perf_counter()
+        ended |= {completion.id for completion in engine.poll()}
+        times.append(time.perf_counter() - started - sum(in_model))
+    engine.abort([name for name in names if name not in ended])
+    return times[4:]  # the first rounds read the prompts
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--tokenizer", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    args = parser.parse_args()
+    times: dict[str, list[float]] = {name: [] for name in STOPS}
+    with tempfile.TemporaryDirectory() as folder, library_output_to(None):
+        join_cluster()
+        model_config = write_model(args.tokenizer, Path(folder))
+        settings = [f"model.name={folder}", f"rollout.prompts_per_step={REQUESTS // 8}"]
+        settings += [f"rollout.engine_args={{max_num_seqs: {REQUESTS}, async_scheduling: false}}"]
+        config = load_config(None, settings)
+        with closing(VllmEngine(config, model_config, torch.float32, 512)) as engine:
+            in_model = time_the_model(engine)
+            for _ in range(REPEATS):
+                for name, stops in STOPS.items():
+                    times[name] += host_times(engine, in_model, stops)
+    print("| Stop texts | The host's ms in a round | Ratio |\n|---|---|---|")
+    for name, own in times.items():
+        print(f"| {name} | {1000 * median(own):.2f} | {median(own) / median(times['none']):.2f} |")
+
+
+if __name__ == "__main__":
+    main()
