@@ -19,7 +19,7 @@ import pyarrow.parquet as pq
 
 from benchmarks.speed.workloads import MODELS, Workload, write_model, write_rows
 from glassloop.console import library_output_to
-from glassloop.trainer.state import read_whole
+from glassloop.trainer.checkpoint.state import read_whole
 
 MOMENTS = ["starting"] * 3 + ["training"] * 9 + ["saving"] * 8
 STEPS = 100

@@ -33,9 +33,9 @@ def measure(folder: str, samples: int, length: int, chunk: int | None) -> int:
     from transformers import AutoTokenizer
 
     from glassloop import load_config
-    from glassloop.trainer.clock import Clock
-    from glassloop.trainer.cluster import join_cluster
-    from glassloop.trainer.policy import Policy
+    from glassloop.clock import Clock
+    from glassloop.distributed import join_cluster
+    from glassloop.trainer.model.policy import Policy
     from glassloop.trainer.update import update
     from glassloop.trajectory import Group, Problem, Trajectory
 

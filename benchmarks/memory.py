@@ -11,8 +11,8 @@ from transformers import AutoModelForCausalLM, Qwen3Config
 
 from glassloop.configs.schema import TrainConfig
 from glassloop.console import library_output_to
-from glassloop.trainer.cluster import join_cluster
-from glassloop.trainer.zero import ZeroModel
+from glassloop.distributed import join_cluster
+from glassloop.trainer.model.zero import ZeroModel
 
 GIB, CARD, VOCABULARY = 2**30, 80, 151936
 

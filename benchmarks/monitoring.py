@@ -16,11 +16,11 @@ import numpy as np
 
 import glassloop
 from glassloop.console import Console, library_output_to
+from glassloop.distributed import join_cluster
 from glassloop.metrics.reporter import Reporter
 from glassloop.metrics.splits import Categories
-from glassloop.rollout.codec import Codec
-from glassloop.trainer.cluster import join_cluster
-from glassloop.trainer.hardware import memory_use
+from glassloop.rollout.tokenizer import ChatTokenizer
+from glassloop.trainer.perf import memory_use
 from glassloop.trajectory import Grade, Group, Problem, Trajectory
 
 TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -28,7 +28,7 @@ PROMPTS, REPETITIONS, PROMPT_TOKENS, RESPONSE_TOKENS = 32, 8, 296, 235
 CATEGORIES = [f"topic{i}" for i in range(10)]
 
 
-def made_up_groups(codec: Codec, prompts: int, length: int) -> list[Group]:
+def made_up_groups(chat: ChatTokenizer, prompts: int, length: int) -> list[Group]:
     rng, groups = np.random.default_rng(0), []
     for number in range(prompts):
         samples = []
@@ -39,7 +39,7 @@ def made_up_groups(codec: Codec, prompts: int, length: int) -> list[Group]:
             score = float(rng.integers(2))
             sample = Trajectory(
                 repetition,
-                codec.response_text(ids.tolist()),
+                chat.response_text(ids.tolist()),
                 ids,
                 rollout_logprobs=tokens["logprobs"],
                 loss_mask=np.ones(length, bool),
@@ -60,12 +60,12 @@ def made_up_groups(codec: Codec, prompts: int, length: int) -> list[Group]:
 def scaling(folder: Path) -> None:
     """Ten steps of each size in turn, so that the wandb table of every tenth is in the mean."""
     config = glassloop.load_config(None, [f"model.name={TOKENIZER}", "run.wandb=offline"])
-    codec, cluster = Codec(config.model, config.data), join_cluster()
+    chat, cluster = ChatTokenizer(config.model, config.data), join_cluster()
     sizes = [(1, 1), (10, 1), (1, 10)]
-    batches = [made_up_groups(codec, PROMPTS * a, RESPONSE_TOKENS * b) for a, b in sizes]
+    batches = [made_up_groups(chat, PROMPTS * a, RESPONSE_TOKENS * b) for a, b in sizes]
     times = np.zeros((len(sizes), 10, 2))
     with library_output_to(None), Console() as console:
-        reporter = Reporter(config, folder, codec, Categories(CATEGORIES, 20), console)
+        reporter = Reporter(config, folder, chat, Categories(CATEGORIES, 20), console)
         with reporter.writing(first_step=0):
             reporter.step(1, batches[1], {}, {"step": 1})  # warm-up
             reporter.flush()

@@ -20,7 +20,7 @@ from glassloop.console import Console, library_output_to
 from glassloop.metrics import logbook, trajectories
 from glassloop.metrics.reporter import Reporter
 from glassloop.metrics.splits import Categories
-from glassloop.rollout.codec import Codec
+from glassloop.rollout.tokenizer import ChatTokenizer
 from glassloop.trajectory import TEACHER_COLUMNS
 
 STEPS, WRITTEN = 1000, 10
@@ -35,12 +35,12 @@ def make_run(folder: Path) -> int:
     """Returns the number of keys in a step."""
     settings = [f"model.name={TOKENIZER}", "run.wandb=off", "metrics.report=false"]
     config, rng = glassloop.load_config(None, settings), np.random.default_rng(0)
-    codec = Codec(config.model, config.data)
-    groups = made_up_groups(codec, PROMPTS, RESPONSE_TOKENS)
+    chat = ChatTokenizer(config.model, config.data)
+    groups = made_up_groups(chat, PROMPTS, RESPONSE_TOKENS)
     for sample in (sample for group in groups for sample in group.trajectories):
         sample.tokens |= {name: rng.random(RESPONSE_TOKENS, np.float32) for name in TEACHER_COLUMNS}
     with library_output_to(None), Console() as console:
-        reporter = Reporter(config, folder, codec, Categories(CATEGORIES, 20), console)
+        reporter = Reporter(config, folder, chat, Categories(CATEGORIES, 20), console)
         with reporter.writing(first_step=0):
             for step in range(1, WRITTEN + 1):
                 reporter.step(step, groups, {}, {"step": 1})

@@ -15,9 +15,9 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig
 
 from glassloop import load_config
 from glassloop.console import library_output_to
-from glassloop.rollout.engine import Request, Sampling
-from glassloop.rollout.vllm_engine import VllmEngine
-from glassloop.trainer.cluster import join_cluster
+from glassloop.distributed import join_cluster
+from glassloop.rollout.engines.base import Request, Sampling
+from glassloop.rollout.engines.vllm_engine import VllmEngine
 
 REQUESTS, ROUNDS, REPEATS = 512, 24, 6
 STOPS = {"none": (), "one": ("</answer>",), "three": ("</answer>", "\n\nQuestion:", "Observation")}

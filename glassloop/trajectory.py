@@ -126,7 +126,7 @@ class Trajectory:
         return {name: values for name, values in own.items() if values is not None} | self.tokens
 
     @property
-    def cut_short(self) -> bool:
+    def env_failed(self) -> bool:
         """Whether its environment failed."""
         return self.finish_reason in ENV_FAILURES
 

@@ -4,8 +4,8 @@ from functools import cache
 from pathlib import Path
 
 import pytest
-from gpus import count_gpus, need_cpu_vllm
 from hypothesis import settings
+from support.gpus import count_gpus, need_cpu_vllm
 
 # Two threads are several times slower than one when another process is busy.
 os.environ["OMP_NUM_THREADS"] = "1"
@@ -42,7 +42,7 @@ def shared_data():
 @pytest.fixture(scope="session")
 def models(tmp_path_factory, cluster):
     """`models(kind)` is the folder of a tiny model. See `tiny.KINDS`."""
-    from tiny import make_model
+    from support.tiny import make_model
 
     @cache
     def folder(kind="llama"):
@@ -54,6 +54,6 @@ def models(tmp_path_factory, cluster):
 
 @pytest.fixture(scope="session")
 def cluster():
-    from glassloop.trainer.cluster import join_cluster
+    from glassloop.distributed import join_cluster
 
     return join_cluster()

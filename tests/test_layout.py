@@ -3,13 +3,12 @@
 import ast
 import re
 import runpy
-from pathlib import Path
 
 import pytest
+from support import ROOT
 
 from glassloop.configs.loader import settings
 
-ROOT = Path(__file__).parents[1]
 PACKAGE = ROOT / "glassloop"
 LEVELS = {"__main__.py": 4, "scripts": 3, "trainer": 2, "rollout": 1, "metrics": 1}
 
@@ -34,9 +33,9 @@ def test_imports_run_one_way():
 @pytest.mark.parametrize(
     ("library", "module"),
     [
-        ("vllm", "rollout/vllm_engine.py"),
-        ("deepspeed", "trainer/zero.py"),
-        ("peft", "trainer/lora.py"),
+        ("vllm", "rollout/engines/vllm_engine.py"),
+        ("deepspeed", "trainer/model/zero.py"),
+        ("peft", "trainer/model/lora.py"),
         ("wandb", "metrics/wandb_sink.py"),
     ],
 )

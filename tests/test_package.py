@@ -6,14 +6,12 @@ import subprocess
 import sys
 import zipfile
 from importlib import metadata
-from pathlib import Path
 
 import pytest
+from support import ROOT
 
 import glassloop
 from glassloop.dependencies import explain, mismatches
-
-ROOT = Path(__file__).parents[1]
 
 
 def python(code, *arguments):

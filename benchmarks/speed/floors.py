@@ -5,7 +5,7 @@ import time
 import torch
 
 from benchmarks.speed.workloads import MODELS, Shape, Workload
-from glassloop.trainer.hardware import peak_flops
+from glassloop.trainer.perf import peak_flops
 
 
 def forward_flops(shape: Shape, workload: Workload) -> float:

@@ -9,8 +9,8 @@ import glassloop
 from benchmarks.speed import workloads
 from benchmarks.speed.jobs import Recorder
 from glassloop.metrics.reporter import Reporter
-from glassloop.rollout.engine import Request
-from glassloop.rollout.vllm_engine import VllmEngine
+from glassloop.rollout.engines.base import Request
+from glassloop.rollout.engines.vllm_engine import VllmEngine
 from glassloop.trainer import loop
 
 

@@ -15,7 +15,7 @@ def settings(engine: str, model: str, longest: int, samples: int) -> dict[str, A
         free.bind(("127.0.0.1", 0))
         os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(free.getsockname()[1]))
     os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE="1", VLLM_NO_USAGE_STATS="1")
-    import glassloop.trainer.zero  # noqa: F401  (it spares DeepSpeed a minute of compiling)
+    import glassloop.trainer.model.zero  # noqa: F401  (it spares DeepSpeed a minute of compiling)
 
     if engine == "vllm" and not on_gpu:
         _make_vllm_work_on_a_cpu(model, longest, samples)
@@ -48,7 +48,7 @@ def _make_vllm_work_on_a_cpu(model: str, longest: int, samples: int) -> None:
     import vllm
     from transformers import AutoConfig
 
-    from glassloop.rollout.vllm_engine import prepare_for_cpu
+    from glassloop.rollout.engines.vllm_engine import prepare_for_cpu
 
     args = prepare_for_cpu(AutoConfig.from_pretrained(model), torch.float32, longest, samples)
     del args["enable_chunked_prefill"]  # TRL's requests have no seeds, so it may keep that

@@ -147,7 +147,7 @@ def batch_of(
     }
     if graded:
         # A failed environment is counted with the tools, not against the reward.
-        grades = [Grade(0) if t.cut_short else t.grade for t in samples]
+        grades = [Grade(0) if t.env_failed else t.grade for t in samples]
         per_sample["failed"] = [g.error is not None and not g.timed_out for g in grades]
         per_sample["timed_out"] = [g.timed_out for g in grades]
         per_sample["unjudged"] = [g.score is None and g.error is None for g in grades]
@@ -155,7 +155,7 @@ def batch_of(
         per_sample["tool_seconds"] = [exchange.seconds for exchange in exchanges]
         per_sample["tool_errors"] = [exchange.errors for exchange in exchanges]
         per_sample["tool_timeouts"] = [exchange.timeouts for exchange in exchanges]
-        per_sample["cut_short"] = [t.cut_short for t in samples]
+        per_sample["env_failed"] = [t.env_failed for t in samples]
         per_sample["out_of_turns"] = [exchange.out_of_turns for exchange in exchanges]
     if self_distill:
         per_sample["hinted"] = [t.hint is not None for t in samples]

@@ -9,12 +9,12 @@ import numpy as np
 
 from glassloop.configs.schema import Config
 from glassloop.rollout.chat import TemplateFailure
-from glassloop.rollout.codec import Codec
-from glassloop.rollout.engine import Request, Sampling
+from glassloop.rollout.engines.base import Request, Sampling
 from glassloop.rollout.envs.calls import Call, Outcome
 from glassloop.rollout.envs.loading import Environments
 from glassloop.rollout.envs.returns import EnvFailure, read_messages, read_schemas, tools_of
 from glassloop.rollout.rewards.verdicts import read_verdict, with_threshold
+from glassloop.rollout.tokenizer import ChatTokenizer
 from glassloop.rollout.turn import Turn
 from glassloop.trajectory import Exchange, Grade, Group, Trajectory
 
@@ -22,11 +22,11 @@ Waits = Generator[Request | Call, Any, Any]
 
 
 @dataclass
-class Rules:
+class EpisodeContext:
     """What the episodes of one rollout have in common."""
 
     config: Config
-    codec: Codec
+    chat: ChatTokenizer
     envs: Environments | None
     sampling: Sampling
     max_len: int  # of the engine's context
@@ -34,7 +34,7 @@ class Rules:
 
 
 class Episode:
-    def __init__(self, rules: Rules, group: Group, repetition: int) -> None:
+    def __init__(self, rules: EpisodeContext, group: Group, repetition: int) -> None:
         self.name, self.group = f"{group.group_id}/{repetition}", group
         self.verdict: Grade | None = None  # the environment's, which stands in for the reward's
         self.seconds = 0.0  # that its requests have spent in the engine
@@ -53,7 +53,7 @@ class Episode:
         if envs is None:
             yield from self._speak(self.group.prompt_ids, self._rules.sampling.max_new_tokens)
             return
-        exchange = self._exchange = Exchange(self._rules.codec.opening(self.group.problem))
+        exchange = self._exchange = Exchange(self._rules.chat.opening(self.group.problem))
         try:
             self._env = yield from self._call(exchange, lambda: self._make(envs))
             yield from self._open(exchange)
@@ -76,7 +76,7 @@ class Episode:
             self._exchange.turns = np.array(self._turns, np.int32)
         return Trajectory(
             repetition_id=self._repetition,
-            response=self._rules.codec.response_text(self._ids),
+            response=self._rules.chat.response_text(self._ids),
             response_ids=np.array(self._ids, np.int32),
             rollout_logprobs=np.array(self._logprobs, np.float32),
             loss_mask=np.array(self._written, bool),
@@ -102,7 +102,7 @@ class Episode:
             raise EnvFailure("gave no first message, and the row has no prompt")
         if messages or tools:
             plain = not own.templated and not isinstance(given, list)
-            exchange.opening = self._rules.codec.chat.opening(
+            exchange.opening = self._rules.chat.template.opening(
                 messages or own.messages, tools, plain
             )
 
@@ -126,7 +126,9 @@ class Episode:
                 if self._finish_reason == "stop":
                     self._finish_reason = "max_turns"
                 return
-            ids = rules.codec.chat.between_turns(opening, exchange.messages, replies, self._ids[-1])
+            ids = rules.chat.template.between_turns(
+                opening, exchange.messages, replies, self._ids[-1]
+            )
             if len(self._ids) + len(ids) >= limit:  # no room would be left to answer it
                 self._finish_reason = "length"
                 return
@@ -138,12 +140,12 @@ class Episode:
         sampling = replace(rules.sampling, max_new_tokens=limit)
         turn = Turn(f"{self.name}/{self._turn_count}", prompt_ids.tolist() + self._ids, sampling)
         yield from turn.play(
-            rules.config.run.seed, rules.config.rollout.loop_tokens, rules.codec.decode
+            rules.config.run.seed, rules.config.rollout.loop_tokens, rules.chat.decode
         )
         self._turn_count += 1
         self._finish_reason = turn.finish_reason
         self._extend(turn.ids, turn.logprobs, turn.versions, written=True)
-        return rules.codec.response_text(turn.ids) if self._exchange else None
+        return rules.chat.response_text(turn.ids) if self._exchange else None
 
     def _step(self, exchange: Exchange, text: str) -> Waits:
         returned = yield from self._call(exchange, lambda: self._env.step(text))

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from glassloop.rollout.codec import Codec, Prompt
+from glassloop.rollout.tokenizer import ChatTokenizer, Prompt
 from glassloop.trajectory import Grade, Group, Trajectory
 
 
@@ -14,14 +14,14 @@ def is_on_policy(step: int, fraction: float) -> bool:
     return math.ceil(step * fraction) > math.ceil((step - 1) * fraction)
 
 
-def from_data(group_id: str, prompt: Prompt, codec: Codec, limit: int) -> Group:
+def from_data(group_id: str, prompt: Prompt, chat: ChatTokenizer, limit: int) -> Group:
     """A group of one: more copies of the row's completion would teach nothing more."""
     problem = prompt.problem
-    whole = codec.chat.whole_turn(problem.completion or "", codec.opening(problem).templated)
+    whole = chat.template.whole_turn(problem.completion or "", chat.opening(problem).templated)
     ids = whole[:limit]
     trajectory = Trajectory(
         repetition_id=0,
-        response=codec.response_text(ids),
+        response=chat.response_text(ids),
         response_ids=np.array(ids, np.int32),
         rollout_logprobs=None,
         loss_mask=np.ones(len(ids), bool),
@@ -31,16 +31,16 @@ def from_data(group_id: str, prompt: Prompt, codec: Codec, limit: int) -> Group:
     return Group(group_id, problem, prompt.ids, [trajectory])
 
 
-def as_off_policy(group: Group, codec: Codec) -> Group:
+def as_off_policy(group: Group, chat: ChatTokenizer) -> Group:
     """A teacher's episodes. An id that only its wider head has is fed as 0, and not trained on."""
-    width = codec.model_config.get_text_config().vocab_size
+    width = chat.model_config.get_text_config().vocab_size
     group.trajectories = [
         replace(
             t,
             response_ids=np.where(t.response_ids < width, t.response_ids, 0),
             loss_mask=t.loss_mask & (t.response_ids < width),
             rollout_logprobs=None,
-            grade=t.grade if t.cut_short else Grade(),
+            grade=t.grade if t.env_failed else Grade(),
         )
         for t in group.trajectories
     ]

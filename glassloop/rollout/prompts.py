@@ -9,8 +9,8 @@ from hashlib import blake2b
 import numpy as np
 
 from glassloop.errors import UserError
-from glassloop.rollout.codec import Codec, Prompt
 from glassloop.rollout.data.survey import Problems
+from glassloop.rollout.tokenizer import ChatTokenizer, Prompt
 from glassloop.trajectory import Problem
 
 log = logging.getLogger(__name__)
@@ -23,9 +23,11 @@ BATCH = 1024
 class Prompts:
     """`key` names the data set in messages."""
 
-    def __init__(self, codec: Codec, problems: Problems, max_new_tokens: int, key: str) -> None:
-        self._codec, self._problems = codec, problems
-        limit = (codec.prompt_limit(max_new_tokens) if len(problems) else None) or np.inf
+    def __init__(
+        self, chat: ChatTokenizer, problems: Problems, max_new_tokens: int, key: str
+    ) -> None:
+        self._chat, self._problems = chat, problems
+        limit = (chat.prompt_limit(max_new_tokens) if len(problems) else None) or np.inf
         lengths = self._lengths(limit)
         self._rows = np.flatnonzero(lengths <= limit)
         if len(problems) and not len(self._rows):
@@ -42,7 +44,7 @@ class Prompts:
 
     def __getitem__(self, index: int) -> Prompt:
         problem = self._problems[self._rows[index]]
-        ids = self._codec.opening(problem).ids
+        ids = self._chat.opening(problem).ids
         if len(ids) > self.longest:
             raise UserError(
                 f"The chat template makes {len(ids)} tokens of row {problem.instance_id} of "
@@ -81,7 +83,7 @@ class Prompts:
         def count(rows: np.ndarray) -> None:
             for start in range(0, len(rows), BATCH):
                 part = rows[start : start + BATCH]
-                lengths[part] = self._codec.lengths([problems[row] for row in part.tolist()])
+                lengths[part] = self._chat.lengths([problems[row] for row in part.tolist()])
             pending[rows] = False
 
         longest = np.flatnonzero(pending)[np.argsort(bounds[pending])[-ALWAYS_COUNTED:]]
@@ -99,6 +101,6 @@ class Prompts:
         system = "x" if is_text and len(roles) > 1 else None
         problem = Problem("", "", None, "x" if is_text else messages, None, {}, system)
         try:
-            return len(self._codec.opening(problem).ids) + 2 * len(roles)  # tokens merge at seams
+            return len(self._chat.opening(problem).ids) + 2 * len(roles)  # tokens merge at seams
         except UserError:
             return -1

@@ -7,19 +7,19 @@ from contextlib import closing
 from dataclasses import replace
 from typing import Any, cast
 
-from glassloop.rollout.codec import Prompt
-from glassloop.rollout.engine import Completion, Engine, Generator, Request
+from glassloop.rollout.engines.base import Completion, Engine, Generator, Request
 from glassloop.rollout.envs.calls import Calls
-from glassloop.rollout.episode import Episode, Rules
+from glassloop.rollout.episode import Episode, EpisodeContext
+from glassloop.rollout.replay_log import Part, ReplayLog
 from glassloop.rollout.rewards.grader import Grader
-from glassloop.rollout.transcript import Part, Transcript
+from glassloop.rollout.tokenizer import Prompt
 from glassloop.trajectory import Grade, Group, Trajectory
 
 
 class Sampler:
     """Grading starts as each episode ends; `collect_grades` waits for the rest of a group's."""
 
-    def __init__(self, engine: Generator, rules: Rules, grader: Grader | None) -> None:
+    def __init__(self, engine: Generator, rules: EpisodeContext, grader: Grader | None) -> None:
         self._engine, self._rules, self._grader = engine, rules, grader
         self._calls = Calls(rules.envs.timeout_s if rules.envs else None)
         self._playing: dict[str, tuple[Episode, Any]] = {}
@@ -27,7 +27,7 @@ class Sampler:
         self._finished: list[Group] = []
         self._waiting: list[tuple[str, Request]] = []  # each with its episode
         self._generating: dict[str, tuple[str, Request, float]] = {}  # with episode and start
-        self.transcripts: dict[str, Transcript] = {}  # of the groups, until they are collected
+        self.transcripts: dict[str, ReplayLog] = {}  # of the groups, until they are collected
         self._grading: dict[str, list[tuple[Trajectory, Future[Grade]]]] = {}
 
     def sample(self, prompts: Mapping[str, Prompt], size: int) -> list[Group]:
@@ -45,10 +45,10 @@ class Sampler:
         return bool(self._playing)
 
     def start(
-        self, group_id: str, prompt: Prompt, size: int, so_far: Transcript | None = None
+        self, group_id: str, prompt: Prompt, size: int, so_far: ReplayLog | None = None
     ) -> Group:
         group = Group(group_id, prompt.problem, prompt.ids, [])
-        self.transcripts[group_id] = so_far or Transcript()
+        self.transcripts[group_id] = so_far or ReplayLog()
         self._sizes[group_id], self._grading[group_id] = size, []
         for episode in (Episode(self._rules, group, repetition) for repetition in range(size)):
             self._playing[episode.name] = episode, episode.play()

@@ -4,7 +4,7 @@ import hashlib
 from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass, field, replace
 
-from glassloop.rollout.engine import ABORTED, Completion, Request, Sampling
+from glassloop.rollout.engines.base import ABORTED, Completion, Request, Sampling
 
 LOOP_REPEATS = 4
 Decode = Callable[[Sequence[int]], str]

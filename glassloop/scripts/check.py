@@ -19,8 +19,8 @@ from glassloop.scripts._config import names_config, read_config
 from glassloop.text import printable
 
 if TYPE_CHECKING:
+    from glassloop.distributed import Cluster
     from glassloop.trainer.check.checklist import Check
-    from glassloop.trainer.cluster import Cluster
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -38,9 +38,9 @@ def run(args: Namespace) -> int:
     config = read_config(args) if names_config(args.settings) else None
     # Our own handles, which stay on the terminal while the libraries' output goes to a log.
     with _duplicate(1) as out, _duplicate(2) as err, library_output_to(None):
+        from glassloop.distributed import join_cluster
         from glassloop.trainer.check import machine, tiny
         from glassloop.trainer.check.checklist import Checklist
-        from glassloop.trainer.cluster import join_cluster
 
         chosen = config or tiny.tiny_config(args.settings)
         cluster = join_cluster()

@@ -20,7 +20,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 def run(args: Namespace) -> None:
     try:
         with library_output_to(None):
-            from glassloop.trainer.export import export, export_adapter
+            from glassloop.trainer.checkpoint.export import export, export_adapter
 
             if args.adapter:
                 export_adapter(args.checkpoint, args.out_dir)

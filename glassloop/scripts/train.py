@@ -8,11 +8,11 @@ from glassloop.configs.schema import Config
 from glassloop.errors import UserError
 from glassloop.scripts._config import add_config_arguments, read_config
 from glassloop.text import printable
-from glassloop.trainer.inputs import Inputs, open_inputs
 from glassloop.trainer.launch import train
+from glassloop.trainer.preflight import Inputs, open_inputs
 
 if TYPE_CHECKING:
-    from glassloop.rollout.codec import Prompt
+    from glassloop.rollout.tokenizer import Prompt
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -45,7 +45,7 @@ def _dry_run(config: Config) -> None:
         lines += [
             f"engine: {inputs.engine}, for up to {inputs.max_len} tokens of prompt and response",
             f"The first prompt, of {len(ids)} tokens:",
-            inputs.codec.decode(ids),
+            inputs.chat.decode(ids),
             f"Its answer: {first.problem.answer!r}",
         ]
         print(printable("\n".join(lines)), flush=True)
@@ -65,11 +65,13 @@ def _opening(config: Config, inputs: Inputs, prompt: "Prompt") -> list[int]:
     """An episode that is asked for no tokens: its environment is made, reset and closed."""
     if inputs.envs is None:
         return prompt.ids.tolist()
-    from glassloop.rollout.engine import Sampling
-    from glassloop.rollout.episode import Rules
+    from glassloop.rollout.engines.base import Sampling
+    from glassloop.rollout.episode import EpisodeContext
     from glassloop.rollout.sampler import Sampler
 
-    rules = Rules(config, inputs.codec, inputs.envs, Sampling(0), inputs.max_len, policy_version=0)
+    rules = EpisodeContext(
+        config, inputs.chat, inputs.envs, Sampling(0), inputs.max_len, policy_version=0
+    )
     (group,) = Sampler(cast(Any, None), rules, None).sample({"dry": prompt}, 1)
     if error := group.trajectories[0].grade.error:
         raise UserError(f"On the first row, {error}. Correct rollout.env or the row.")

@@ -5,8 +5,8 @@ from pathlib import Path
 
 from glassloop.configs.schema import Config
 from glassloop.console import library_output_to
-from glassloop.trainer.inputs import open_inputs
-from glassloop.trainer.shortage import explaining_shortages
+from glassloop.trainer.checkpoint.shortage import explaining_shortages
+from glassloop.trainer.preflight import open_inputs
 
 
 def train(config: Config) -> Path:
@@ -23,8 +23,8 @@ def _launch(config: Config, training: bool) -> Path:
     with explaining_shortages(config), open_inputs(config, training) as inputs:
         with library_output_to(None):
             from glassloop.trainer import loop
-            from glassloop.trainer.run import open_run, recording, start_policy
-            from glassloop.trainer.watchdog import watching_peers
+            from glassloop.trainer.checkpoint.watchdog import watching_peers
+            from glassloop.trainer.setup import open_run, recording, start_policy
 
         with open_run(config, inputs) as run:
             compares = config.teacher.kind in ("local", "served")

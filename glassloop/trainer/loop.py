@@ -5,15 +5,15 @@ from contextlib import closing, nullcontext
 from typing import Any
 
 from glassloop.advantages import assign_advantages
+from glassloop.clock import Clock
 from glassloop.errors import Halt
-from glassloop.rollout.hints import add_hints
-from glassloop.trainer.checkpoints import save_adapter, save_model
-from glassloop.trainer.clock import Clock
-from glassloop.trainer.collect import Collector
-from glassloop.trainer.hardware import memory_use, peak_flops, profiled
-from glassloop.trainer.policy import Policy
-from glassloop.trainer.progress import Progress
-from glassloop.trainer.run import Run
+from glassloop.rollout.collect import Collector
+from glassloop.trainer.checkpoint.checkpointer import Checkpointer
+from glassloop.trainer.checkpoint.store import save_adapter, save_model
+from glassloop.trainer.model.policy import Policy
+from glassloop.trainer.perf import memory_use, peak_flops, profiled
+from glassloop.trainer.setup import Run
+from glassloop.trainer.teachers.hints import add_hints
 from glassloop.trainer.update import update
 from glassloop.trainer.validation import validate
 from glassloop.trajectory import Group
@@ -23,19 +23,19 @@ log = logging.getLogger(__name__)
 
 def train(run: Run, policy: Policy) -> None:
     with closing(Collector(run, policy.teacher)) as collector:
-        progress = Progress(run, policy, collector)
+        progress = Checkpointer(run, policy, collector)
         try:
             _train(run, policy, collector, progress)
         except Halt as halt:
             progress.end(halt)
     if policy.adapted:
-        save_adapter(policy, run.inputs.codec.tokenizer, run.folder / "adapter")
-    save_model(policy, run.inputs.codec.tokenizer, run.folder / "model")
+        save_adapter(policy, run.inputs.chat.tokenizer, run.folder / "adapter")
+    save_model(policy, run.inputs.chat.tokenizer, run.folder / "model")
     run.reporter.flush()
     log.info(f"The trained model is in {run.folder / 'model'}.")
 
 
-def _train(run: Run, policy: Policy, collector: Collector, progress: Progress) -> None:
+def _train(run: Run, policy: Policy, collector: Collector, progress: Checkpointer) -> None:
     settings, machine, start = run.config.train, _describe(run, policy), progress.state
     if not start.validated:
         validate(run, policy, start.step)
@@ -72,7 +72,7 @@ def _step(
             for group in groups:
                 assign_advantages(group, run.config)
                 if run.config.teacher.self_distill:
-                    add_hints(group, run.inputs.codec, run.config.teacher)
+                    add_hints(group, run.inputs.chat, run.config.teacher)
         facts = update(policy, [group for group in groups if not group.discarded], step, clock)
         if run.config.rollout.sync_weights:
             with clock("sync_weights"):
@@ -89,5 +89,5 @@ def _describe(run: Run, policy: Policy) -> dict[str, Any]:
     return {
         "world_size": run.cluster.size,
         "peak_flops": peak_flops(run.cluster.device, policy.model.dtype),
-        "prompt_limit": run.inputs.codec.prompt_limit(run.config.rollout.max_new_tokens),
+        "prompt_limit": run.inputs.chat.prompt_limit(run.config.rollout.max_new_tokens),
     }

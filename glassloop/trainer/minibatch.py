@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from glassloop.configs.schema import Config
-from glassloop.trainer.head import Loss
-from glassloop.trainer.objectives import Tokens, distill_loss, sample_weights, token_losses
-from glassloop.trainer.packing import Sample, to_device
+from glassloop.trainer.loss import Tokens, distill_loss, sample_weights, token_losses
+from glassloop.trainer.model.head import Loss
+from glassloop.trainer.model.packing import Sample, to_device
 from glassloop.trajectory import Trajectory
 
 # From a micro-batch's columns by name: its share of `loss` and of that sum's parts.

@@ -10,15 +10,15 @@ from typing import Any
 import numpy as np
 import torch
 
-from glassloop.trainer.clock import Clock
+from glassloop.clock import Clock
 from glassloop.trainer.divergence import Comparison
 from glassloop.trainer.minibatch import Minibatch
-from glassloop.trainer.packing import Sample
-from glassloop.trainer.passes import Scores
-from glassloop.trainer.policy import Policy
-from glassloop.trainer.rounding import rounding_differently
+from glassloop.trainer.model.packing import Sample
+from glassloop.trainer.model.policy import Policy
+from glassloop.trainer.model.rounding import rounding_differently
+from glassloop.trainer.model.runner import ForwardOutput
 from glassloop.trainer.schedule import learning_rate
-from glassloop.trainer.teachers.average import AverageTeacher
+from glassloop.trainer.teachers.ema import EmaTeacher
 from glassloop.trainer.teachers.local import LocalTeacher
 from glassloop.trajectory import TEACHER_COLUMNS, Group, Trajectory
 
@@ -79,7 +79,7 @@ class _Step:
             self.score(self.samples[len(self.minibatches[0]) :], None, learn=False, compare=False)
             for minibatch in self.minibatches:
                 losses.update(self._update(minibatch, lr))
-        if isinstance(policy.teacher, AverageTeacher) and self.grad_norms:
+        if isinstance(policy.teacher, EmaTeacher) and self.grad_norms:
             with self.clock("teacher"):
                 policy.teacher.follow(policy.model)
         return {
@@ -154,9 +154,9 @@ class _Step:
 
     def score(
         self, samples: list[Sample], minibatch: Minibatch | None, learn: bool, compare: bool
-    ) -> Scores:
+    ) -> ForwardOutput:
         if not samples:
-            return Scores()
+            return ForwardOutput()
         zero, teacher = self.policy.zero, self.policy.teacher if compare else None
 
         def comparison(members: list[Sample]) -> Comparison:
@@ -199,7 +199,7 @@ class _Step:
             u = self._from_old(self._score_some(count))
         return float(np.mean(np.expm1(u) - u))
 
-    def _rerounded(self) -> Scores | None:
+    def _rerounded(self) -> ForwardOutput | None:
         """In 16 bits, a few samples' log-probs with other rounding errors than `old` will have."""
         if self.policy.model.dtype == torch.float32 or not self.samples:
             return None
@@ -208,17 +208,17 @@ class _Step:
         with self.clock("rounding_noise"), rounding_differently(self.policy.model):
             return self._score_some(min(count, len(self.samples)))
 
-    def _rounding_noise(self, rerounded: Scores | None) -> float | None:
+    def _rounding_noise(self, rerounded: ForwardOutput | None) -> float | None:
         if rerounded:
             return float(np.abs(self._from_old(rerounded)).mean())
         return 0.0 if self.samples else None
 
-    def _score_some(self, count: int) -> Scores:
+    def _score_some(self, count: int) -> ForwardOutput:
         """Evenly spaced samples."""
         chosen = [self.samples[i * len(self.samples) // count] for i in range(count)]
         return self.policy.passes.run(self.policy.zero, chosen)
 
-    def _from_old(self, scores: Scores) -> np.ndarray:
+    def _from_old(self, scores: ForwardOutput) -> np.ndarray:
         """These log-probs minus `old`, on the tokens that the model wrote."""
         moves = []
         for index, found in scores.tokens.items():

@@ -2,12 +2,12 @@
 
 from contextlib import closing
 
-from glassloop.rollout.engine import Sampling
-from glassloop.trainer.clock import Clock
-from glassloop.trainer.collect import scored
-from glassloop.trainer.policy import Policy
-from glassloop.trainer.pool import Pool
-from glassloop.trainer.run import Run
+from glassloop.clock import Clock
+from glassloop.rollout.collect import scored
+from glassloop.rollout.engines.base import Sampling
+from glassloop.rollout.scheduler import GroupScheduler
+from glassloop.trainer.model.policy import Policy
+from glassloop.trainer.setup import Run
 from glassloop.trainer.teachers.base import Teacher
 from glassloop.trainer.update import compare_with_teacher
 from glassloop.trajectory import Group
@@ -39,10 +39,10 @@ def _groups(run: Run, teacher: Teacher | None, step: int) -> list[Group]:
         temperature,
         settings.top_p,
         stop=tuple(rollout.stop),
-        stop_ids=run.inputs.codec.stop_ids,
+        stop_ids=run.inputs.chat.stop_ids,
     )
     prompts = {f"eval-{step}-{number}": prompt for number, prompt in enumerate(run.inputs.eval)}
-    with closing(Pool(run, sampling, settings.samples_per_prompt, teacher)) as pool:
+    with closing(GroupScheduler(run, sampling, settings.samples_per_prompt, teacher)) as pool:
         version, clock = run.engine_version(step), Clock(run.cluster)
         groups = scored(run, pool.take(prompts, len(prompts), version, clock))
     for group in groups:

@@ -8,8 +8,8 @@ import shutil
 import sys
 from pathlib import Path
 
-import tiny
-from runs import train, write_task
+from support import tiny
+from support.runs import train, write_task
 
 folder = Path(__file__).with_name(sys.argv[1])
 folder.mkdir()

@@ -60,7 +60,7 @@ METRICS = [
     Metric("response_stats/out_of_turns_frac", smp, lambda b: b.sample.out_of_turns,
            "Episodes that `rollout.max_turns` ended before their environment did.", (),
            Split.OUTCOME),
-    Metric("response_stats/env_failed_frac", smp, lambda b: b.sample.cut_short,
+    Metric("response_stats/env_failed_frac", smp, lambda b: b.sample.env_failed,
            "Episodes that ended because their environment raised or ran out of time.", (),
            Split.OUTCOME, healthy="0. Otherwise read the trajectories' `error` column."),
     Metric("rollout/tool_errors", total, lambda b: b.sample.tool_errors,

@@ -8,17 +8,17 @@ from functools import partial
 from pathlib import Path
 
 from glassloop.configs.schema import Config
+from glassloop.distributed import Cluster
 from glassloop.errors import UserError
 from glassloop.trainer.check import engine, machine, training
 from glassloop.trainer.check.memory import measure
 from glassloop.trainer.check.trial import Trial
 from glassloop.trainer.check.verdict import Verdict
 from glassloop.trainer.check.worst_step import WorstStep
-from glassloop.trainer.cluster import Cluster
-from glassloop.trainer.inputs import Inputs, open_inputs
-from glassloop.trainer.run import open_run, start_policy
-from glassloop.trainer.shortage import explaining_shortages
-from glassloop.trainer.watchdog import watching_peers
+from glassloop.trainer.checkpoint.shortage import explaining_shortages
+from glassloop.trainer.checkpoint.watchdog import watching_peers
+from glassloop.trainer.preflight import Inputs, open_inputs
+from glassloop.trainer.setup import open_run, start_policy
 
 _OTHER_ENGINE = "rollout.engine=transformers"
 ADVICE = {

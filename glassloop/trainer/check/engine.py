@@ -5,11 +5,11 @@ from collections.abc import Sequence
 import numpy as np
 
 from glassloop.errors import UserError
-from glassloop.rollout.engine import ABORTED
+from glassloop.rollout.engines.base import ABORTED
 from glassloop.trainer.check.trial import Trial
 from glassloop.trainer.check.verdict import Verdict
-from glassloop.trainer.packing import Sample
-from glassloop.trainer.rounding import rounding_differently
+from glassloop.trainer.model.packing import Sample
+from glassloop.trainer.model.rounding import rounding_differently
 from glassloop.trajectory import Group
 
 LEAST_LIMIT = 3e-3  # of a gap in log-prob. Below it, kernels differ by more than their rounding.

@@ -7,8 +7,8 @@ from collections.abc import Callable
 import psutil
 import torch
 
+from glassloop.distributed import Cluster
 from glassloop.trainer.check.verdict import Verdict
-from glassloop.trainer.cluster import Cluster
 
 LOOK_EVERY_S = 0.005
 

@@ -9,9 +9,9 @@ from torch import Tensor
 from transformers import AutoModelForCausalLM
 
 from glassloop.configs.schema import Config
-from glassloop.trainer import lora
 from glassloop.trainer.check.trial import Trial
 from glassloop.trainer.check.verdict import Verdict
+from glassloop.trainer.model import lora
 from glassloop.trajectory import Group
 
 # The relative error of a gradient that rounding explains.

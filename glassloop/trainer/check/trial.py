@@ -7,12 +7,12 @@ from pathlib import Path
 
 import numpy as np
 
-from glassloop.rollout.engine import Completion, Generator, Request, Sampling
-from glassloop.trainer.checkpoints import save_checkpoint
-from glassloop.trainer.clock import Clock
-from glassloop.trainer.policy import Policy
-from glassloop.trainer.run import Run
-from glassloop.trainer.state import State
+from glassloop.clock import Clock
+from glassloop.rollout.engines.base import Completion, Generator, Request, Sampling
+from glassloop.trainer.checkpoint.state import State
+from glassloop.trainer.checkpoint.store import save_checkpoint
+from glassloop.trainer.model.policy import Policy
+from glassloop.trainer.setup import Run
 from glassloop.trainer.update import update
 from glassloop.trajectory import Group, Hint, Trajectory
 
@@ -84,7 +84,7 @@ class Trial:
         """Write the run's only checkpoint, and return its folder."""
         run = self.run
         state = State(1, 0, run.cluster.size, run.config.train.zero_stage)
-        save_checkpoint(self.policy, run.inputs.codec.tokenizer, state, run.folder)
+        save_checkpoint(self.policy, run.inputs.chat.tokenizer, state, run.folder)
         return next((run.folder / "checkpoints").glob("step_*"))
 
     def sleep(self) -> None:

@@ -4,7 +4,7 @@ import shutil
 
 import numpy as np
 
-from glassloop.rollout.engine import Completion
+from glassloop.rollout.engines.base import Completion
 from glassloop.trainer.check.trial import Trial
 from glassloop.trajectory import Group, Hint
 
@@ -42,7 +42,7 @@ class WorstStep:
     def update(self) -> str:
         groups = [*self._groups, *self._full_micro_batches()]
         if self._config.teacher.self_distill:
-            room = (self._trial.run.inputs.codec.context or np.inf) - self._response
+            room = (self._trial.run.inputs.chat.context or np.inf) - self._response
             hint = self._trial.prompt(int(min(self._config.teacher.max_prompt_tokens, room)))
             for trajectory in self._groups[0].trajectories:
                 trajectory.hint = Hint(hint, True, False)
@@ -64,7 +64,7 @@ class WorstStep:
     def _prompts(self, spare: int = 0) -> list[np.ndarray]:
         """Each starts with other tokens, so that the engine can share no keys between groups."""
         prompt, count = self._trial.prompt(self._prompt), self._config.rollout.prompts_per_step
-        rng, width = np.random.default_rng(0), len(self._trial.run.inputs.codec.tokenizer)
+        rng, width = np.random.default_rng(0), len(self._trial.run.inputs.chat.tokenizer)
         return [np.append(rng.integers(width), prompt[1:]) for _ in range(count + spare)]
 
     def _lengths(self) -> list[int]:

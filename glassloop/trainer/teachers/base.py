@@ -6,9 +6,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from glassloop.rollout.engine import Generator
+from glassloop.rollout.engines.base import Generator
 from glassloop.trainer.divergence import Opinion
-from glassloop.trainer.packing import Sample, Work
+from glassloop.trainer.model.packing import Sample, Work
 from glassloop.trajectory import Group
 
 

@@ -7,11 +7,11 @@ from dataclasses import dataclass
 
 from glassloop.configs.schema import Config
 from glassloop.errors import UserError
-from glassloop.rollout.codec import Codec, context_length, open_tokenizer
 from glassloop.rollout.data.survey import Problems
+from glassloop.rollout.engines.vllm_client import KEY_VARIABLE, ServerError, VllmClient
 from glassloop.rollout.envs.loading import is_users_own, may_change_prompt
-from glassloop.rollout.hints import CONTEXT, TEACHER_PROMPT, privileged
-from glassloop.rollout.server import KEY_VARIABLE, Server, ServerError
+from glassloop.rollout.tokenizer import ChatTokenizer, context_length, open_tokenizer
+from glassloop.trainer.teachers.hints import CONTEXT, TEACHER_PROMPT, privileged
 
 log = logging.getLogger(__name__)
 
@@ -21,26 +21,26 @@ _SHORTER = "lower rollout.max_new_tokens, rollout.max_episode_tokens or data.max
 
 @dataclass(frozen=True)
 class Served:
-    server: Server
+    server: VllmClient
     k: int  # the top tokens to ask for
     width: int  # it accepts the ids below this
 
 
 @contextmanager
 def checked_teacher(
-    config: Config, codec: Codec, needed: int
+    config: Config, chat: ChatTokenizer, needed: int
 ) -> Iterator[tuple[Served | None, int | None]]:
     """Any server, and the longest sample that the teacher can score, which is at least `needed`."""
     if config.teacher.kind != "served":
         name = config.teacher.model
-        yield None, _check_local(name, config, codec, needed) if name else None
+        yield None, _check_local(name, config, chat, needed) if name else None
         return
-    with closing(Server(config.teacher)) as server:
+    with closing(VllmClient(config.teacher)) as server:
         context = _check_model(server, needed)
-        _check_served_tokens(server, codec)
-        k = min(max(config.objective.top_k or 0, config.overlap_k), len(codec.tokenizer))
+        _check_served_tokens(server, chat)
+        k = min(max(config.objective.top_k or 0, config.overlap_k), len(chat.tokenizer))
         _check_top_k(server, k)
-        served = Served(server, k, _served_width(server, codec))
+        served = Served(server, k, _served_width(server, chat))
         server.retry_for_s = config.teacher.retry_for_s
         yield served, context
 
@@ -90,10 +90,10 @@ def completion_source(config: Config, problems: Problems) -> str | None:
     return source
 
 
-def _check_local(name: str, config: Config, codec: Codec, needed: int) -> int | None:
+def _check_local(name: str, config: Config, chat: ChatTokenizer, needed: int) -> int | None:
     shape, tokenizer = open_tokenizer(name, config.model.trust_remote_code, "teacher.model")
     theirs = tokenizer.get_vocab()
-    if differing := [(i, t) for t, i in codec.tokenizer.get_vocab().items() if theirs.get(t) != i]:
+    if differing := [(i, t) for t, i in chat.tokenizer.get_vocab().items() if theirs.get(t) != i]:
         number, token = min(differing)
         raise UserError(
             f"teacher.model has another tokenizer than model.name: {len(differing)} tokens differ, "
@@ -106,7 +106,7 @@ def _check_local(name: str, config: Config, codec: Codec, needed: int) -> int | 
     return context
 
 
-def _check_model(server: Server, needed: int) -> int | None:
+def _check_model(server: VllmClient, needed: int) -> int | None:
     try:
         models = server.ask(
             "/v1/models", None, lambda a: {m["id"]: m.get("max_model_len") for m in a["data"]}
@@ -130,21 +130,21 @@ def _check_model(server: Server, needed: int) -> int | None:
     return context and context - 1
 
 
-def _check_served_tokens(server: Server, codec: Codec) -> None:
+def _check_served_tokens(server: VllmClient, chat: ChatTokenizer) -> None:
     """A server does not hand out its vocabulary, but it spells any ids that it is given."""
-    ids = sorted(codec.tokenizer.get_vocab().values())
+    ids = sorted(chat.tokenizer.get_vocab().values())
     for start in range(0, len(ids), 8192):
         part = ids[start : start + 8192]
         body = {"model": server.model, "tokens": part}
         spelt = server.ask("/detokenize", body, lambda answer: answer["prompt"])
-        if spelt not in (codec.decode(part), codec.tokenizer.decode(part)):
+        if spelt not in (chat.decode(part), chat.tokenizer.decode(part)):
             raise UserError(
                 f"The server's model, {server.model}, has another tokenizer than model.name. "
                 + _SAME_FAMILY
             )
 
 
-def _check_top_k(server: Server, k: int) -> None:
+def _check_top_k(server: VllmClient, k: int) -> None:
     try:
         server.score([([0, 0], 1)], k)()
     except ServerError as error:
@@ -156,13 +156,13 @@ def _check_top_k(server: Server, k: int) -> None:
         ) from None
 
 
-def _served_width(server: Server, codec: Codec) -> int:
+def _served_width(server: VllmClient, chat: ChatTokenizer) -> int:
     """The student's head may be padded further than the teacher's, and sample such an id."""
-    width = codec.model_config.get_text_config().vocab_size
+    width = chat.model_config.get_text_config().vocab_size
     try:
         server.score([([width - 1, 0], 1)], 1)()
     except ServerError as error:
         if error.status != 400:
             raise
-        return len(codec.tokenizer)
+        return len(chat.tokenizer)
     return int(width)

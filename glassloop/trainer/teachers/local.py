@@ -9,19 +9,19 @@ import numpy as np
 import torch
 
 from glassloop.configs.schema import Config
-from glassloop.rollout.engine import Generator
-from glassloop.rollout.transformers_engine import TransformersEngine
-from glassloop.trainer import lora
-from glassloop.trainer.cluster import Cluster
+from glassloop.distributed import Cluster
+from glassloop.rollout.engines.base import Generator
+from glassloop.rollout.engines.transformers_engine import TransformersEngine
 from glassloop.trainer.divergence import Opinion
-from glassloop.trainer.hardware import forward_flops
-from glassloop.trainer.head import Logits
-from glassloop.trainer.packing import FILLER, Sample, Work, in_order, pack
-from glassloop.trainer.passes import Passes
-from glassloop.trainer.probe import take_best_route
-from glassloop.trainer.scorer import Scorer, load_model, loading_device
+from glassloop.trainer.model import lora
+from glassloop.trainer.model.head import Logits
+from glassloop.trainer.model.logprob_model import LogprobModel, load_model, loading_device
+from glassloop.trainer.model.packing import DUMMY_SAMPLE, Sample, Work, in_order, pack
+from glassloop.trainer.model.probe import take_best_route
+from glassloop.trainer.model.runner import MicroBatchRunner
+from glassloop.trainer.model.zero import FrozenModel
+from glassloop.trainer.perf import forward_flops
 from glassloop.trainer.teachers.base import Teacher, as_seen
-from glassloop.trainer.zero import FrozenModel
 
 log = logging.getLogger(__name__)
 
@@ -32,7 +32,9 @@ class LocalTeacher(Teacher):
         model = self._load(loading_device(config, cluster.device))
         if config.teacher.self_distill and config.model.lora_rank:
             lora.add_adapters(model, config)
-        self._scorer = Scorer(model, config.objective.temperature, config.train.head_chunk_tokens)
+        self._scorer = LogprobModel(
+            model, config.objective.temperature, config.train.head_chunk_tokens
+        )
         route = take_best_route(self._scorer, tokenizer, cluster, config.train)
         log.info(f"The teacher, {config.teacher.model or 'a moving average'}, takes the {route}.")
         self._width = model.get_input_embeddings().num_embeddings
@@ -53,7 +55,7 @@ class LocalTeacher(Teacher):
         passes = max(self._cluster.gather(len(batches))) if self._frozen.sharded else len(batches)
         parts = []
         with torch.no_grad():
-            for batch in batches + [[[FILLER]]] * (passes - len(batches)):
+            for batch in batches + [[[DUMMY_SAMPLE]]] * (passes - len(batches)):
                 part, weight, bias = self._frozen(pack(batch, share, device), as_teacher=True)
                 parts.append(part)
         return Logits(torch.cat(parts[: len(batches)]), weight, bias, self._scorer.head.softcap)
@@ -62,7 +64,7 @@ class LocalTeacher(Teacher):
         """A pass of its own: entropy weights are scaled over a whole update before it starts."""
         budget, share = self._config.train.micro_batch_tokens, self._scorer.route.shares_prompts
         seen = [as_seen(sample, self._width) for sample in samples]
-        scores = Passes(self._cluster, budget, share).run(self._frozen, seen)
+        scores = MicroBatchRunner(self._cluster, budget, share).run(self._frozen, seen)
         return {index: tokens["entropy"] for index, tokens in scores.tokens.items()}
 
     @contextmanager

@@ -5,11 +5,11 @@ from contextlib import contextmanager
 
 import numpy as np
 
-from glassloop.rollout.engine import Generator
-from glassloop.rollout.server import Server, TopK
-from glassloop.trainer.cluster import Cluster
+from glassloop.distributed import Cluster
+from glassloop.rollout.engines.base import Generator
+from glassloop.rollout.engines.vllm_client import TopK, VllmClient
 from glassloop.trainer.divergence import Opinion, TopTokens
-from glassloop.trainer.packing import FILLER, Sample, to_device
+from glassloop.trainer.model.packing import DUMMY_SAMPLE, Sample, to_device
 from glassloop.trainer.teachers.base import Teacher, as_seen
 from glassloop.trajectory import Group
 
@@ -17,7 +17,7 @@ from glassloop.trajectory import Group
 class ServedTeacher(Teacher):
     works_ahead = True
 
-    def __init__(self, server: Server, k: int, width: int, cluster: Cluster) -> None:
+    def __init__(self, server: VllmClient, k: int, width: int, cluster: Cluster) -> None:
         self._server, self._k, self._width, self._cluster = server, k, width, cluster
         self._known: dict[int, TopK] = {}
 
@@ -43,8 +43,8 @@ class ServedTeacher(Teacher):
         self._known = {sample.index: sample.opinion for sample in samples}
         for share in cluster.gather_or_raise(self._ask(unseen[cluster.rank :: cluster.size])):
             self._known |= share
-        blank = np.zeros((len(FILLER.response_ids), self._k), np.float32)
-        self._known[FILLER.index] = TopK(blank[:, 0], blank.astype(np.int32), blank)
+        blank = np.zeros((len(DUMMY_SAMPLE.response_ids), self._k), np.float32)
+        self._known[DUMMY_SAMPLE.index] = TopK(blank[:, 0], blank.astype(np.int32), blank)
         yield
         self._known = {}
 

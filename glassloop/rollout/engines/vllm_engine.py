@@ -1,0 +1,273 @@
+"""vLLM inside the training process. No other module imports it."""
+
+import os
+import traceback
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from functools import cache, partial
+from typing import Any
+
+import torch
+from transformers.core_model_loading import revert_weight_conversion
+
+from glassloop.configs.schema import Config
+from glassloop.dependencies import fix_for
+from glassloop.errors import UserError, did_you_mean
+from glassloop.rollout.engines.base import Completion, Request
+from glassloop.rollout.engines.stops import StopTexts
+from glassloop.rollout.tokenizer import open_tokenizer
+
+# The trainer's log-probs, or the ranks' process group, rest on these.
+_FIXED_ARGS = {
+    "model", "dtype", "logprobs_mode", "generation_config", "distributed_executor_backend",
+    "pipeline_parallel_size", "data_parallel_size",
+}  # fmt: skip
+# A group shares its prompt in whole blocks. This is the least that the CPU's kernels take well.
+CPU_BLOCK = 32
+
+
+def _import_vllm() -> Any:
+    os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"  # weights are copied within this process
+    os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
+    try:
+        import vllm
+    except (ImportError, OSError) as error:  # such as a build for another torch or device
+        raise UserError(f"vLLM cannot be imported: {error!s:.300}\n{fix_for('vllm')}") from None
+    return vllm
+
+
+def check_engine_args(args: dict[str, Any]) -> None:
+    if "tensor_parallel_size" in args:
+        raise UserError("Set rollout.tensor_parallel, not engine_args.tensor_parallel_size.")
+    if fixed := sorted(_FIXED_ARGS & args.keys()):
+        raise UserError(f"glassloop sets rollout.engine_args.{fixed[0]} itself. Remove it.")
+    if "max_model_len" in args:  # a shorter one would cut responses behind the trainer's back
+        raise UserError(
+            "vLLM's max_model_len is the longest prompt plus max_new_tokens. Remove "
+            "rollout.engine_args.max_model_len, and set data.max_prompt_tokens instead."
+        )
+    if args.get("speculative_config") and not torch.cuda.is_available():
+        raise UserError(
+            "On a CPU, vLLM gives drafted tokens a log-prob of NaN. "
+            "Remove rollout.engine_args.speculative_config."
+        )
+    vllm = _import_vllm()
+    known = {*vllm.EngineArgs.__dataclass_fields__, *vllm.LLM.__init__.__annotations__}
+    for name in args.keys() - known:
+        hint = did_you_mean(name, known) or " Remove it."
+        raise UserError(f"vLLM has no argument for rollout.engine_args.{name}.{hint}")
+
+
+class VllmEngine:
+    """Needs torch.distributed to be up: vLLM would otherwise make each rank a world of its own."""
+
+    def __init__(self, config: Config, model_config: Any, dtype: torch.dtype, max_len: int) -> None:
+        self._vllm = _import_vllm()
+        _keep_our_process_group()
+        args = {
+            "model": config.model.name,
+            "trust_remote_code": config.model.trust_remote_code,
+            "dtype": str(dtype).removeprefix("torch."),
+            "max_model_len": max_len,
+            "seed": config.run.seed,
+            "distributed_executor_backend": "external_launcher",
+            "tensor_parallel_size": config.rollout.tensor_parallel,
+            "logprobs_mode": "processed_logprobs",  # after temperature, as the trainer's are
+            "generation_config": "vllm",  # no sampling defaults from the model's files
+            "enable_prefix_caching": None,  # on wherever the architecture allows it
+        }
+        groups = config.rollout.prompts_per_step + config.rollout.spare_groups
+        engines = torch.distributed.get_world_size() // config.rollout.tensor_parallel
+        samples = -(-groups // engines) * config.rollout.samples_per_prompt
+        if torch.cuda.is_available():
+            args["gpu_memory_utilization"] = config.rollout.gpu_memory_utilization
+            # vLLM's float32 attention is in Triton, whose products otherwise keep only 10 bits.
+            if dtype == torch.float32:
+                os.environ.setdefault("TRITON_F32_DEFAULT", "ieee")
+            args["enable_sleep_mode"] = config.rollout.sleep
+            args |= batch_limits(samples, config.rollout.engine_args)
+        else:
+            args |= prepare_for_cpu(model_config, dtype, max_len, samples)
+        try:
+            with _keeping_variables("LD_PRELOAD", "LOCAL_WORLD_SIZE"):
+                self.llm = self._vllm.LLM(**args | config.rollout.engine_args)
+        except Exception as error:  # it refuses models and settings with errors of any type
+            traceback.print_exc()  # to the run's log
+            raise UserError(
+                f"vLLM cannot start with {config.model.name}: {error!s:.600}\nCheck the model, "
+                "rollout.engine_args and rollout.gpu_memory_utilization, or set "
+                "rollout.engine=transformers."
+            ) from None
+        self._asleep = False
+        model = config.model.name, config.model.trust_remote_code, "model.name"
+        self._stop_texts = cache(lambda texts: StopTexts(texts, open_tokenizer(*model)[1]))
+
+    def submit(self, request: Request) -> None:
+        if self._asleep:
+            raise RuntimeError("The engine is asleep and holds no weights: sync it first.")
+        sampling = request.sampling
+        params = self._vllm.SamplingParams(
+            max_tokens=sampling.max_new_tokens,
+            temperature=sampling.temperature,
+            top_p=sampling.top_p,
+            top_k=sampling.top_k,
+            seed=request.seed,
+            stop_token_ids=list(sampling.stop_ids),
+            ignore_eos=True,  # `stop_ids` alone decides, as in the other engine
+            detokenize=False,
+            logprobs=0,  # the sampled token's and no other
+            flat_logprobs=True,
+            output_kind=self._vllm.sampling_params.RequestOutputKind.FINAL_ONLY,
+        )
+        prompt = {"type": "token", "prompt_token_ids": request.prompt_ids}
+        engine = self.llm.llm_engine
+        own_id = engine.add_request(request.id, prompt, params)
+        if sampling.stop:
+            # To find stop texts itself, vLLM decodes every token twice, which doubles the host's
+            # work. So we replace the private method that is given each request's new tokens.
+            collector = engine.output_processor.request_states[own_id].detokenizer
+            stops = self._stop_texts(sampling.stop)
+            collector.update = partial(_extend_until_stop, collector.token_ids, stops)
+
+    def poll(self) -> list[Completion]:
+        return [_completion(result) for result in self.llm.llm_engine.step()]
+
+    def abort(self, ids: list[str]) -> list[Completion]:
+        """vLLM's own abort drops the tokens, and streaming them would cost the host every step.
+
+        So the output that it would give an asynchronous client is made from its private state.
+        """
+        from vllm.v1.engine import FinishReason
+
+        engine, wanted = self.llm.llm_engine, set(ids)
+        results = [
+            state.make_request_output([], None, FinishReason.ABORT, None)
+            for state in engine.output_processor.request_states.values()
+            if state.external_req_id in wanted
+        ]
+        engine.abort_request(ids)
+        return [_completion(result) for result in results]
+
+    def sleep(self) -> None:
+        if not self._asleep:
+            self.llm.sleep(level=2)
+        self._asleep = True
+
+    def sync(self, model: Any, weights: Iterable[tuple[str, Any]]) -> None:
+        # Keys and values cached under the old weights must go. vLLM only warns when they cannot.
+        if self.llm.llm_engine.has_unfinished_requests() or not self.llm.reset_prefix_cache():
+            raise RuntimeError("Requests are still running: abort them before a weight sync.")
+        if self._asleep:
+            torch.cuda.empty_cache()
+            self.llm.wake_up(tags=["weights"])
+        self.llm.apply_model(lambda target: _load(target, _as_stored(model, weights)))
+        if self._asleep:
+            self.llm.wake_up(tags=["kv_cache"])
+            self._asleep = False
+
+    def close(self) -> None:
+        self.llm.llm_engine.engine_core.shutdown()
+
+
+def batch_limits(samples: int, given: dict[str, Any]) -> dict[str, int]:
+    """By default, a batch over 256 may run in waves, and one over 512 has no CUDA graph."""
+    size = min(-(-samples // 16) * 16, 1024)  # graphs of that size come in steps of 16
+    limits = {"max_num_seqs": size} if size > 256 else {}
+    if size > 512 and not {"cudagraph_capture_sizes", "compilation_config"} & given.keys():
+        limits["max_cudagraph_capture_size"] = size
+    return limits
+
+
+def _extend_until_stop(ids: list[int], stops: StopTexts, new: list[int], _: bool) -> str | None:
+    """vLLM ends the request when this returns any text."""
+    for token in new:
+        ids.append(token)
+        if token in stops.closers and stops.completed_by(ids):
+            return "stop"
+    return None
+
+
+def _completion(result: Any) -> Completion:
+    (output,) = result.outputs
+    logprobs = [output.logprobs.logprobs[i] for i in output.logprobs.start_indices]
+    return Completion(result.request_id, list(output.token_ids), logprobs, output.finish_reason)
+
+
+def _as_stored(model: Any, weights: Iterable[tuple[str, Any]]) -> Iterator[tuple[str, Any]]:
+    """vLLM reads a checkpoint's layout, which transformers changes on loading (fused experts).
+
+    `revert_weight_conversion` is the undocumented inverse that `save_pretrained` uses.
+    """
+    for name, tensor in weights:
+        yield from revert_weight_conversion(model, {name: tensor}).items()
+
+
+def _load(target: Any, weights: Iterator[tuple[str, Any]]) -> None:
+    loaded = target.load_weights(weights)
+    missed = {name for name, _ in target.named_parameters()} - loaded if loaded is not None else ()
+    if missed:
+        raise UserError(
+            f"A weight sync would leave {len(missed)} of vLLM's tensors stale, such as "
+            f"{min(missed)}. Set rollout.engine=transformers for this model."
+        )
+
+
+@contextmanager
+def _keeping_variables(*names: str) -> Iterator[None]:
+    """vLLM sets these for workers that we do not have. Our own child processes must not see it."""
+    before = {name: os.environ[name] for name in names if name in os.environ}
+    try:
+        yield
+    finally:
+        for name in names:
+            os.environ.pop(name, None)
+        os.environ.update(before)
+
+
+def _keep_our_process_group() -> None:
+    """Replace the private function by which a closing engine destroys the default group too."""
+    from vllm.distributed import parallel_state
+
+    parallel_state.destroy_distributed_environment = lambda: None
+
+
+def prepare_for_cpu(
+    model_config: Any, dtype: torch.dtype, max_len: int, samples: int
+) -> dict[str, Any]:
+    """Replace two of vLLM's private functions, and return the arguments that suit a CPU."""
+    # They need chunked prefill or bfloat16, and LFM2's log-probs come out wrong by about 0.1.
+    kinds = set(getattr(model_config.get_text_config(), "layer_types", None) or ())
+    if recurrent := kinds - {"full_attention", "sliding_attention", "chunked_attention"}:
+        raise UserError(
+            f"On a CPU, vLLM does not sample {min(recurrent)} layers reliably. "
+            "Set rollout.engine=transformers."
+        )
+    from vllm.model_executor.layers import utils
+    from vllm.v1.sample import sampler
+
+    # vLLM would repack each linear weight. Such a layer cannot be loaded again, and a repacked
+    # tied head silently keeps its old values.
+    def use_plain_linear(layer: Any, remove_weight: bool) -> None:
+        layer.cpu_linear = torch.nn.functional.linear
+        if layer.weight.ndim == 2:  # stored by column, it takes a few rows 2 to 3 times as fast
+            layer.weight.data = layer.weight.data.T.contiguous().T
+
+    utils.dispatch_cpu_unquantized_gemm = use_plain_linear
+    # Nobody reads a sampled token's rank, and compiling its count takes longer than a step.
+    sampler.batched_count_greater_than = lambda rows, _: torch.ones(len(rows), dtype=torch.long)
+    return {
+        "enforce_eager": True,
+        "block_size": CPU_BLOCK,
+        # After part of a prompt, vLLM rewinds a seeded request's generator, as only CUDA's can.
+        "enable_chunked_prefill": False,
+        "kv_cache_memory_bytes": _cpu_cache_bytes(model_config, dtype, max_len, samples),
+    }
+
+
+def _cpu_cache_bytes(model_config: Any, dtype: torch.dtype, max_len: int, samples: int) -> int:
+    """Room for a step's samples up to 2 GiB, where vLLM would take most of the host's memory."""
+    text = model_config.get_text_config()
+    heads = getattr(text, "num_key_value_heads", None) or text.num_attention_heads
+    width = getattr(text, "head_dim", None) or text.hidden_size // text.num_attention_heads
+    sample = 2 * text.num_hidden_layers * heads * width * dtype.itemsize * (max_len + CPU_BLOCK)
+    return int(max(2 * sample, min(samples * sample, 2 << 30), 64 << 20))

@@ -1,0 +1,1 @@
+"""Saving a run, resuming it, and ending it safely after a signal or a fault."""

@@ -1,0 +1,65 @@
+"""A checkpoint's model alone, without the optimizer."""
+
+import shutil
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from glassloop.errors import UserError
+from glassloop.trainer.checkpoint.state import read_state
+from glassloop.trainer.model import lora
+from glassloop.trainer.model.logprob_model import identity
+
+
+def export(
+    checkpoint: Path, target: Path, dtype: str, trust: bool = False, base: str | None = None
+) -> None:
+    """An adapter is merged into its base, which is at `base` if it has moved."""
+    trained_on = _open(checkpoint, target).get("model.name")
+    try:
+        if stored := lora.base_of(checkpoint):
+            model = _open_base(base or stored, trained_on, trust)
+            model = lora.merge_into(model, checkpoint, getattr(torch, dtype))
+        else:
+            load = AutoModelForCausalLM.from_pretrained
+            model = load(checkpoint, dtype=dtype, trust_remote_code=trust)
+        tokenizer = AutoTokenizer.from_pretrained(checkpoint, trust_remote_code=trust)
+    except (SafetensorError, ValueError, OSError) as error:
+        cause = "it needs --trust-remote-code." if "trust_remote_code" in str(error) else error
+        raise UserError(f"Cannot read the model in {checkpoint}: {cause}") from None
+    try:
+        model.save_pretrained(target)
+        tokenizer.save_pretrained(target)
+    except SafetensorError as error:  # its word for a full disk
+        raise OSError(error) from None
+
+
+def export_adapter(checkpoint: Path, target: Path) -> None:
+    _open(checkpoint, target)
+    if not (checkpoint / lora.CONFIG).exists():
+        raise UserError(f"{checkpoint} holds full weights, and no adapter. Remove --adapter.")
+    target.mkdir(parents=True, exist_ok=True)
+    for name in (lora.WEIGHTS, lora.CONFIG):
+        shutil.copy(checkpoint / name, target)
+
+
+def _open(checkpoint: Path, target: Path) -> dict[str, Any]:
+    """The settings that the checkpoint rests on."""
+    state = read_state(checkpoint)
+    if target.exists() and (target.is_file() or any(target.iterdir())):
+        raise UserError(f"{target} is not empty. Name a new folder.")
+    return dict(state.fixed)
+
+
+def _open_base(name: str, trained_on: str | None, trust: bool) -> Any:
+    fix = "Name the model that the adapter was trained on with --base."
+    try:
+        model = AutoModelForCausalLM.from_pretrained(name, dtype="float32", trust_remote_code=trust)
+    except OSError as error:
+        raise UserError(f"Cannot open the base model {name}: {error!s:.200}\n{fix}") from None
+    if identity(model) != trained_on:
+        raise UserError(f"{name} has other weights than the adapter's base had. {fix}")
+    return model

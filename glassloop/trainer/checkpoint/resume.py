@@ -1,0 +1,45 @@
+"""Where a run starts: afresh, or from a checkpoint that its settings can honour."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+from glassloop.configs.schema import Config
+from glassloop.errors import UserError
+from glassloop.trainer.checkpoint.folder import find_checkpoint, refuse_if_in_use
+from glassloop.trainer.checkpoint.state import FROM_WEIGHTS, State, read_whole
+
+
+def starting_point(config: Config, training: bool) -> tuple[Path | None, State]:
+    if config.run.resume and not training:
+        raise UserError("Validation alone has nothing to resume: remove run.resume.")
+    fresh = State(0, 0, int(os.environ.get("WORLD_SIZE", 1)), config.train.zero_stage, False)
+    if fresh.ranks % (size := config.rollout.tensor_parallel):
+        raise UserError(
+            f"rollout.tensor_parallel={size} needs a multiple of {size} ranks, not {fresh.ranks}. "
+            f"Start it with `torchrun --nproc-per-node {size} -m glassloop train ...`."
+        )
+    refuse_if_in_use(config.run)
+    checkpoint = find_checkpoint(config.run)
+    state = read_whole(checkpoint) if checkpoint else fresh
+    state.refuse_changes(fixed_settings(config), checkpoint)
+    if (state.ranks, state.zero_stage) != (fresh.ranks, fresh.zero_stage):
+        raise UserError(
+            f"The checkpoint was written by {state.ranks} rank(s) at train.zero_stage="
+            f"{state.zero_stage}. Resume with the same, or {FROM_WEIGHTS.format(checkpoint)}."
+        )
+    if state.step > config.train.steps:
+        raise UserError(f"The checkpoint is already at step {state.step}: raise train.steps.")
+    return checkpoint, state
+
+
+def fixed_settings(config: Config) -> dict[str, Any]:
+    """With others, the position in the data would mean other rows, or the adapters other things."""
+    model = config.model
+    adapters = {"model.lora_alpha": model.lora_alpha, "model.lora_targets": model.lora_targets}
+    return {
+        "run.seed": config.run.seed,
+        "data.shuffle": config.data.shuffle,
+        "model.lora_rank": model.lora_rank,
+        **(adapters if model.lora_rank else {}),
+    }

@@ -1,0 +1,97 @@
+"""Checkpoints, and models that transformers and vLLM can load."""
+
+import json
+import shutil
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+from glassloop import files
+from glassloop.errors import UserError
+from glassloop.trainer.checkpoint.shortage import cannot_write
+from glassloop.trainer.checkpoint.state import NAME, State
+from glassloop.trainer.model import lora
+from glassloop.trainer.model.policy import Policy
+
+ROLLOUTS = "rollouts.json"
+
+
+def save_checkpoint(
+    policy: Policy, tokenizer: Any, state: State, run_folder: Path, rollouts: Sequence[Any] = ()
+) -> None:
+    """The master weights as a model or an adapter, with DeepSpeed's shards and the state."""
+    target = run_folder / "checkpoints" / f"step_{state.step:06d}"
+    with _writing(policy, target) as folder:
+        _write_trained(policy, tokenizer, target)
+        policy.save(folder)
+        policy.cluster.gather(None)
+        if policy.cluster.rank == 0:
+            (folder / ROLLOUTS).write_text(json.dumps(rollouts))
+            paths = sorted(path for path in folder.rglob("*") if path.is_file())
+            sizes = {str(path.relative_to(folder)): path.stat().st_size for path in paths}
+            (folder / NAME).write_text(json.dumps(asdict(replace(state, files=sizes)), indent=1))
+
+
+def save_model(policy: Policy, tokenizer: Any, target: Path) -> None:
+    """The weights as the engine last had them, in the dtype of training."""
+    with _writing(policy, target):
+        _write_model(policy, policy.weights(), tokenizer, target)
+
+
+def save_adapter(policy: Policy, tokenizer: Any, target: Path) -> None:
+    with _writing(policy, target):
+        _write_trained(policy, tokenizer, target)
+
+
+def read_rollouts(checkpoint: Path) -> list[Any]:
+    path = checkpoint / ROLLOUTS
+    try:
+        return json.loads(path.read_text()) if path.exists() else []
+    except (OSError, ValueError) as error:
+        raise UserError(f"{path} is damaged: {error}. Use another checkpoint.") from None
+
+
+@contextmanager
+def _writing(policy: Policy, target: Path) -> Iterator[Path]:
+    """All ranks write in a hidden folder, which gets its name once all of it is on the disk."""
+    folder, cluster = files.partial_folder(target), policy.cluster
+    try:
+        yield folder
+        cluster.gather(None)
+        files.sync(folder, *folder.rglob("*"))
+        cluster.gather(None)
+        if cluster.rank == 0:
+            files.publish_folder(target)
+        cluster.gather(None)
+    except Exception as error:  # torch and safetensors report a full disk in types of their own
+        failure = error if isinstance(error, UserError) else cannot_write(target, error)
+        shutil.rmtree(folder, ignore_errors=True)
+        raise failure from None
+
+
+def _write_trained(policy: Policy, tokenizer: Any, target: Path) -> None:
+    tensors = policy.zero.master_weights(policy.model)
+    _write_model(policy, tensors, tokenizer, target, as_adapter=policy.adapted)
+
+
+def _write_model(
+    policy: Policy, tensors: lora.Named, tokenizer: Any, target: Path, as_adapter: bool = False
+) -> None:
+    """Every rank takes part in gathering the tensors, and the first writes them."""
+    leader, folder = policy.cluster.rank == 0, files.partial_folder(target)
+    weights = {name: tensor.to("cpu", copy=True) for name, tensor in tensors if leader}
+
+    def write() -> None:
+        try:
+            shutil.rmtree(folder, ignore_errors=True)
+            if as_adapter:
+                lora.write_adapter(policy.model, weights, folder)
+            else:
+                policy.model.save_pretrained(folder, state_dict=weights)
+            tokenizer.save_pretrained(folder)
+        except Exception as error:
+            raise cannot_write(target, error) from None
+
+    policy.cluster.gather_or_raise(write if leader else lambda: None)

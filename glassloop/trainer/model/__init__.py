@@ -1,0 +1,1 @@
+"""The speed machinery behind `Policy`: packing, attention, the chunked head and DeepSpeed."""

@@ -1,0 +1,156 @@
+"""A transformers model as a function from a micro-batch to log-probs and entropies."""
+
+import hashlib
+from enum import Enum
+from functools import cache, partial
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+from transformers import AutoModelForCausalLM
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+from glassloop.configs.schema import Config, ModelConfig
+from glassloop.errors import UserError
+from glassloop.trainer.divergence import Comparison
+from glassloop.trainer.model import attention
+from glassloop.trainer.model.compiling import compiled
+from glassloop.trainer.model.head import ChunkedHead, Loss
+from glassloop.trainer.model.packing import Packed
+from glassloop.trainer.model.precision import compute_dtype
+from glassloop.trainer.model.readout import read_logits
+
+
+class ForwardMode(Enum):
+    """The ways to compute the same numbers, fastest first."""
+
+    FLEX = "fast path: shared prompts on flex attention, chunked head"
+    SHARED = "fast path: shared prompts on SDPA, chunked head"
+    ROWS = "plain path: one row per sample, chunked head"
+    PLAIN = "plain path: the model's own forward pass, one row per sample"
+
+    @property
+    def shares_prompts(self) -> bool:
+        return self in (ForwardMode.FLEX, ForwardMode.SHARED)
+
+
+def loading_device(config: Config, device: torch.device) -> torch.device:
+    """A model too large for one engine's device waits in host memory until ZeRO 3 shards it."""
+    large = config.rollout.tensor_parallel > 1 and config.train.zero_stage == 3
+    return torch.device("cpu") if large else device
+
+
+def load_model(config: ModelConfig, device: torch.device, key: str = "model.name") -> Any:
+    """The model in eval mode, where it stays: dropout would make two scoring passes differ."""
+    try:
+        model, report = AutoModelForCausalLM.from_pretrained(
+            config.name,
+            dtype=compute_dtype(config, device),
+            trust_remote_code=config.trust_remote_code,
+            output_loading_info=True,
+        )
+    except (OSError, ValueError, SafetensorError) as error:
+        raise UserError(
+            f"Cannot load '{config.name}' as a causal language model: "
+            f"{str(error).strip().splitlines()[0]} Check {key}."
+        ) from None
+    if missing := sorted(report["missing_keys"]):
+        raise UserError(
+            f"'{config.name}' has no weights for {', '.join(missing[:3])}, which would start at "
+            f"random. Set {key} to a whole causal language model."
+        )
+    if getattr(model.config.get_text_config(), "attn_logit_softcapping", None):
+        model.set_attn_implementation("eager")  # transformers' SDPA ignores the cap
+    return model.to(device).eval()
+
+
+def identity(model: Any) -> str:
+    """From a little of each weight, so that the model may move or be renamed."""
+    starts = [weight.detach().flatten()[:64].bfloat16().cpu() for weight in model.parameters()]
+    digest = hashlib.blake2b(torch.cat(starts).float().numpy().tobytes(), digest_size=6)
+    return f"weights with hash {digest.hexdigest()}"
+
+
+class LogprobModel(nn.Module):
+    def __init__(self, model: Any, temperature: float, chunk: int) -> None:
+        super().__init__()
+        self.model = model
+        self.temperature = temperature
+        self.route, self.compiled = ForwardMode.PLAIN, False
+        self.head = ChunkedHead(None, None, chunk)
+        self._tokens = 0  # of the micro-batch at hand
+        self._own_attention = model.config._attn_implementation  # it has no public getter
+
+    def take(self, route: ForwardMode) -> None:
+        self.route = route
+        name = attention.NAME if route.shares_prompts else self._own_attention
+        self.model.set_attn_implementation(name)
+        if route is ForwardMode.PLAIN:
+            self.head = ChunkedHead(None, None, self.head.chunk)
+        else:
+            cap = getattr(self.model.config.get_text_config(), "final_logit_softcapping", None)
+            self.head = ChunkedHead(self.model.get_output_embeddings(), cap, self.head.chunk)
+        if self.compiled:
+            self.head.read = _compiled_reader()
+
+    def set_compiled(self, on: bool) -> None:
+        """All layers share one compiled graph, whose lengths are symbols, so none recompiles."""
+        for layer in self.layers():
+            vars(layer).pop("forward", None)
+            if on:
+                layer.forward = compiled(layer.forward, dynamic=True)
+        self.compiled = on
+        self.take(self.route)
+
+    def checkpoint_layers(self, kept_tokens: int = 0) -> None:
+        """The last layers are spared, as far as they hold no more than all would at `kept_tokens`.
+
+        transformers' own switch works only in training mode, which would turn dropout on.
+        """
+
+        def run(forward: Any, room: float, *args: Any, **kwargs: Any) -> Any:
+            if self._tokens <= room:
+                return forward(*args, **kwargs)
+            return checkpoint(forward, *args, use_reentrant=False, **kwargs)
+
+        layers = self.layers()
+        if not (layers or kept_tokens):
+            raise UserError("This model marks no layers: set train.gradient_checkpointing=false.")
+        for from_last, layer in enumerate(reversed(layers), 1):
+            layer.forward = partial(run, layer.forward, kept_tokens * len(layers) / from_last)
+
+    def forward(
+        self,
+        batch: Packed,
+        teacher: Comparison | None = None,
+        loss: Loss | None = None,
+        as_teacher: bool = False,
+    ) -> tuple[Any, ...]:
+        """As `ChunkedHead.forward`, over the batch's response tokens."""
+        self._tokens = batch.input_ids.numel()
+        inputs: dict[str, Any] = {"input_ids": batch.input_ids, "use_cache": False}
+        if self.route.shares_prompts:
+            inputs["position_ids"] = batch.positions
+            inputs["shared_prompts"] = attention.SharedPrompts(
+                batch, self.route is ForwardMode.FLEX
+            )
+        else:
+            inputs["attention_mask"] = (batch.positions >= 0).long()
+        if self.route is ForwardMode.PLAIN:
+            states = self.model(**inputs).logits
+        else:
+            states = self.model.base_model(**inputs).last_hidden_state
+        states = states.flatten(0, 1).index_select(0, batch.predictors)
+        targets = None if as_teacher else batch.targets
+        return self.head(states, targets, self.temperature, teacher, loss)
+
+    def layers(self) -> list[Any]:
+        return [m for m in self.model.modules() if isinstance(m, GradientCheckpointingLayer)]
+
+
+@cache
+def _compiled_reader() -> Any:
+    """Start-up cannot try it with each teacher, so what fails to compile runs as it is."""
+    return torch._dynamo.config.patch(suppress_errors=True)(compiled(read_logits, dynamic=True))

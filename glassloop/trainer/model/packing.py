@@ -1,0 +1,169 @@
+"""Samples into rows, rows into micro-batches, and micro-batches onto ranks.
+
+A row is a prompt followed by one or more of its responses. A response's last token predicts
+nothing, so it is not fed to the model.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import groupby
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Sample:
+    index: int  # its place in the step
+    group: str
+    prompt_ids: np.ndarray
+    response_ids: np.ndarray
+    hint_ids: np.ndarray | None = None  # the teacher's prompt, where it has its own
+    opinion: Any = None  # as a trajectory's
+
+    @property
+    def prefix(self) -> tuple[str, bytes]:
+        """Equal for samples that can share a row."""
+        return self.group, self.prompt_ids.tobytes()
+
+    @property
+    def fed(self) -> int:
+        return len(self.response_ids[:-1])
+
+
+Row = list[Sample]
+MicroBatch = list[Row]
+
+# Keeps a rank with less work in step with the others. Its index marks it as nobody's.
+DUMMY_SAMPLE = Sample(-1, "", np.zeros(2, np.int32), np.zeros(2, np.int32))
+
+
+@dataclass(frozen=True)
+class Packed:
+    """A micro-batch on the device: one unpadded sequence if shared, else a padded one per row."""
+
+    input_ids: Tensor  # [sequences, width]
+    positions: Tensor  # [sequences, width]; -1 on padding
+    predictors: Tensor  # [response tokens], where each is predicted in the flattened input
+    targets: Tensor  # [response tokens]
+    rows: list[tuple[int, list[int]]]  # the length of each row's prompt, and of its responses
+
+
+def row_tokens(row: Row) -> int:
+    return len(row[0].prompt_ids) + sum(sample.fed for sample in row)
+
+
+def attended_pairs(row: Row) -> int:
+    """Twice the pairs of tokens that attention visits: len^2 for a row of one sample."""
+    prompt = len(row[0].prompt_ids)
+    return prompt**2 + sum(sample.fed * (2 * prompt + sample.fed) for sample in row)
+
+
+class Work(NamedTuple):
+    """What a forward pass over some rows is given to do."""
+
+    fed: int = 0  # the tokens that go through the layers
+    unshared: int = 0  # the same, had each sample a row of its own
+    predicted: int = 0  # the tokens that go through the head
+    pairs: int = 0  # see `attended_pairs`
+
+    @classmethod
+    def of(cls, rows: Sequence[Row]) -> "Work":
+        samples = [sample for row in rows for sample in row]
+        return cls(
+            sum(map(row_tokens, rows)),
+            sum(row_tokens([sample]) for sample in samples),
+            sum(len(sample.response_ids) for sample in samples),
+            sum(map(attended_pairs, rows)),
+        )
+
+
+def plan(samples: Sequence[Sample], budget: int, ranks: int, share: bool) -> list[list[MicroBatch]]:
+    """Each rank's micro-batches. All ranks get the same number of them, as ZeRO 2 and 3 need."""
+    rows = _shared_rows(samples, budget, ranks) if share else [[sample] for sample in samples]
+    # The dense layers of a model of width 4096 cost about 24576 attended pairs a token.
+    costs = [24576 * row_tokens(row) + attended_pairs(row) for row in rows]
+    loads, shares = [0] * ranks, [MicroBatch() for _ in range(ranks)]
+    for cost, row in sorted(zip(costs, rows, strict=True), key=lambda pair: -pair[0]):
+        rank = loads.index(min(loads))
+        loads[rank] += cost
+        shares[rank].append(row)
+    plans = [_fill(rows, budget, share) for rows in shares]
+    count = max(map(len, plans))
+    return [batches + [[[DUMMY_SAMPLE]]] * (count - len(batches)) for batches in plans]
+
+
+def in_order(samples: Sequence[Sample], budget: int, share: bool) -> list[MicroBatch]:
+    """Micro-batches for one rank that keep the samples' order."""
+    batches: list[MicroBatch] = [[]]
+    for row in _shared_rows(samples, budget, 1) if share else [[sample] for sample in samples]:
+        lengths = [row_tokens(member) for member in (*batches[-1], row)]
+        if batches[-1] and (sum(lengths) if share else max(lengths) * len(lengths)) > budget:
+            batches.append([])
+        batches[-1].append(row)
+    return batches
+
+
+def _shared_rows(samples: Sequence[Sample], budget: int, ranks: int) -> list[Row]:
+    """One row per group, cut where it would exceed the budget or one rank's share of the work."""
+    fair_share = sum(len(sample.response_ids) for sample in samples) / ranks
+    rows: list[Row] = []
+    for _, group in groupby(samples, key=lambda sample: sample.prefix):
+        first, *others = group
+        rows.append([first])
+        for sample in others:
+            full = sum(len(member.response_ids) for member in rows[-1]) >= fair_share
+            if full or row_tokens(rows[-1]) + sample.fed > budget:
+                rows.append([])
+            rows[-1].append(sample)
+    return rows
+
+
+def _fill(rows: list[Row], budget: int, share: bool) -> list[MicroBatch]:
+    """First fit, longest first. Without sharing, each row is padded to its batch's first."""
+    batches: list[MicroBatch] = []
+    sizes: list[int] = []
+    for row in sorted(rows, key=row_tokens, reverse=True):
+        length = row_tokens(row)
+        for i, batch in enumerate(batches):
+            added = length if share else sizes[i] // len(batch)
+            if sizes[i] + added <= budget:
+                batch.append(row)
+                sizes[i] += added
+                break
+        else:
+            batches.append([row])
+            sizes.append(length)
+    return batches
+
+
+def pack(batch: MicroBatch, share: bool, device: torch.device) -> Packed:
+    lengths = [row_tokens(row) for row in batch]
+    slots = lengths if share else [max(lengths)] * len(batch)
+    ids, positions = np.zeros(sum(slots), np.int64), np.full(sum(slots), -1)
+    predictors = []
+    for row, start in zip(batch, np.cumsum([0, *slots[:-1]]), strict=True):
+        prompt = len(row[0].prompt_ids)
+        at = start + prompt
+        ids[start:at], positions[start:at] = row[0].prompt_ids, np.arange(prompt)
+        for sample in row:
+            span = np.arange(at, at + sample.fed)
+            ids[span], positions[span] = sample.response_ids[:-1], prompt + np.arange(sample.fed)
+            # Every response's first token is predicted at the prompt's last position.
+            predictors.append(np.append(start + prompt - 1, span)[: len(sample.response_ids)])
+            at += sample.fed
+    targets = [sample.response_ids for row in batch for sample in row]
+    sequences = 1 if share else len(batch)
+    return Packed(
+        input_ids=to_device(ids.reshape(sequences, -1), device),
+        positions=to_device(positions.reshape(sequences, -1), device),
+        predictors=to_device(np.concatenate(predictors), device),
+        targets=to_device(np.concatenate(targets).astype(np.int64), device),
+        rows=[(len(row[0].prompt_ids), [sample.fed for sample in row]) for row in batch],
+    )
+
+
+def to_device(array: np.ndarray, device: torch.device) -> Tensor:
+    return torch.from_numpy(array).to(device, non_blocking=True)

@@ -1,0 +1,87 @@
+"""What the machine can do, and how much of it a step used."""
+
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import psutil
+import torch
+
+from glassloop.clock import Clock
+from glassloop.distributed import Cluster
+from glassloop.trainer.model.packing import Work
+
+# Dense bfloat16 FLOP/s by NVIDIA's data sheets. The first name that matches counts.
+_PEAKS = {"NVL": 835e12, "H100 PCIe": 756e12, "H100": 989e12, "H200": 989e12, "A100": 312e12}
+
+
+def forward_flops(model: Any, trained_only: bool = False) -> Callable[[Work], int]:
+    """A forward pass's FLOPs. Looking up an embedding costs none.
+
+    Backward costs the same, and once more for all but the frozen weights: that is `trained_only`.
+    """
+    config = model.config.get_text_config()
+    weight = model.get_output_embeddings().weight
+    head = weight.numel() if weight.requires_grad or not trained_only else 0
+    chosen = getattr(config, "num_experts_per_tok", None) or 1
+    layers = sum(
+        # transformers stacks a layer's experts in one tensor, and a token visits only some.
+        parameter[0].numel() * chosen if name.endswith(".experts") else parameter.numel()
+        for name, module in model.base_model.named_modules()
+        if not isinstance(module, torch.nn.Embedding)
+        for parameter in module.parameters(recurse=False)
+        if parameter.requires_grad or not trained_only
+    )
+    heads = getattr(config, "num_attention_heads", 0)
+    width = heads * config.head_dim if getattr(config, "head_dim", None) else config.hidden_size
+    attention = config.num_hidden_layers * width if heads else 0
+    return lambda work: int(
+        2 * (layers * work.fed + head * work.predicted + attention * work.pairs)
+    )
+
+
+@cache
+def peak_flops(device: torch.device, dtype: torch.dtype) -> float:
+    """The data sheet's figure where we have one, else the best of a few large matrix products."""
+    on_gpu = device.type == "cuda"
+    if on_gpu and dtype == torch.bfloat16:
+        for name, peak in _PEAKS.items():
+            if name in torch.cuda.get_device_name(device):
+                return peak
+    size = 8192 if on_gpu else 1536
+    matrix, seconds = torch.ones(size, size, device=device, dtype=dtype), []
+    for _ in range(3):
+        started = time.perf_counter()
+        (matrix @ matrix)[0, 0].item()
+        seconds.append(time.perf_counter() - started)
+    return 2 * size**3 / min(seconds)
+
+
+def memory_use(cluster: Cluster) -> dict[str, float]:
+    """In GiB, the most on any rank."""
+    used = {"host_memory": psutil.virtual_memory().used}
+    if cluster.device.type == "cuda":
+        used["allocated_memory"] = torch.cuda.max_memory_allocated()
+        used["reserved_memory"] = torch.cuda.max_memory_reserved()
+    ranks = cluster.gather(used)
+    return {name: max(rank[name] for rank in ranks) / 2**30 for name in used}
+
+
+@contextmanager
+def profiled(path: Path, clock: Clock) -> Iterator[None]:
+    """Write a Chrome trace of the block to `path`."""
+    profiler = torch.profiler.profile()
+    with clock("start_profile"):
+        profiler.start()
+    try:
+        yield
+    except BaseException:
+        profiler.stop()
+        raise
+    with clock("stop_profile"):
+        profiler.stop()
+        path.parent.mkdir(exist_ok=True)
+        profiler.export_chrome_trace(str(path))

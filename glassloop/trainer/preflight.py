@@ -1,0 +1,198 @@
+"""Everything that can be checked before a model loads: settings, data, rewards and prompts."""
+
+import logging
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from glassloop.advantages import own_estimator
+from glassloop.configs.conflicts import doubts
+from glassloop.configs.schema import Config, RewardConfig
+from glassloop.console import Console, library_output_to
+from glassloop.dependencies import mismatches
+from glassloop.errors import UserError
+from glassloop.metrics.custom import load_measures
+from glassloop.metrics.diagnosis.custom import load_rules
+from glassloop.metrics.sinks import check_sinks
+from glassloop.rollout.data.problems import load_problems
+from glassloop.rollout.data.survey import Problems
+from glassloop.rollout.engines.base import choose_engine
+from glassloop.rollout.envs.loading import (
+    Environments,
+    is_users_own,
+    load_environments,
+    may_change_prompt,
+)
+from glassloop.rollout.rewards.grader import Grader
+from glassloop.trainer.checkpoint.resume import fixed_settings, starting_point
+from glassloop.trainer.checkpoint.state import State
+from glassloop.trajectory import Problem
+
+if TYPE_CHECKING:
+    from glassloop.rollout.prompts import Prompts
+    from glassloop.rollout.tokenizer import ChatTokenizer, Prompt
+    from glassloop.trainer.teachers.checks import Served
+
+log = logging.getLogger(__name__)
+
+OPENING_ROOM = 1024  # the tokens by which an environment may lengthen a row's prompt
+CHECKED_ANSWERS = 20_000  # of a larger set, others that the reward cannot read count as its errors
+
+
+@dataclass(frozen=True)
+class Inputs:
+    console: Console
+    engine: str
+    chat: "ChatTokenizer"
+    grader: Grader | None
+    envs: Environments | None
+    served: "Served | None"
+    completions: str | None  # who writes those of off-policy steps: "data" or "teacher"
+    train: "Prompts"
+    eval: list["Prompt"]
+    max_len: int  # of a prompt and its response
+    checkpoint: Path | None
+    start: State
+    resuming: bool  # also where there is no checkpoint yet
+    fixed: dict[str, Any]  # what a resume of this run cannot change
+
+
+@contextmanager
+def open_inputs(config: Config, training: bool) -> Iterator[Inputs]:
+    """The quick checks come first: the later ones need seconds of imports."""
+    with Console() as console, ExitStack() as stack:
+        for mismatch in mismatches():
+            log.warning(mismatch)
+        check_sinks(config)
+        _check_hooks(config)
+        checkpoint, start = starting_point(config, training)
+        train, held_out = _problems(config, training)
+        grader = None
+        if config.has_reward or _needs_reward(config, training):
+            reward = config.reward if training else _for_sources(config, held_out)
+            grader = stack.enter_context(Grader(reward, config.sandbox))
+            grader.check([*train.examples(CHECKED_ANSWERS), *held_out])
+        envs = load_environments(config, grader)
+        with library_output_to(None):
+            from glassloop.rollout.prompts import Prompts
+            from glassloop.rollout.tokenizer import ChatTokenizer
+            from glassloop.trainer.teachers import checks
+
+            if config.teacher.self_distill and training:
+                checks.check_hints(config, train)
+            completions = checks.completion_source(config, train)
+            engine = choose_engine(config.rollout)
+            _check_library_settings(config, engine)
+            chat = ChatTokenizer(config.model, config.data)
+            limit = config.rollout.max_new_tokens
+            eval_limit = config.eval.max_new_tokens or limit
+            prompts = Prompts(chat, train, limit, "data.train")
+            unseen = Prompts(chat, held_out, eval_limit, "data.eval")
+            fixed = fixed_settings(config) | {"data.train": prompts.identity}
+            start.refuse_changes(fixed, checkpoint)
+            lengths = [_lengths(config, chat, prompts, limit)]
+            lengths += [_lengths(config, chat, unseen, eval_limit)]
+            needed, wanted = map(max, *lengths)
+            served, context = stack.enter_context(checks.checked_teacher(config, chat, needed))
+        yield Inputs(
+            console=console,
+            engine=engine,
+            chat=chat,
+            grader=grader,
+            envs=envs,
+            served=served,
+            completions=completions,
+            train=prompts,
+            eval=list(unseen),
+            max_len=min(wanted, context or wanted),
+            checkpoint=checkpoint,
+            start=start,
+            resuming=bool(config.run.resume),
+            fixed=fixed,
+        )
+
+
+def _check_hooks(config: Config) -> None:
+    own_estimator(config)
+    load_measures(config.metrics)
+    load_rules(config.metrics.rules)
+    if config.objective.policy_loss:
+        from glassloop.trainer.loss import chosen_policy_loss
+
+        chosen_policy_loss(config.objective)
+
+
+def _needs_reward(config: Config, training: bool) -> bool:
+    objective = config.objective
+    distils = objective.distill_weight or not (training and objective.policy_weight)
+    return not (is_users_own(config.rollout.env) or (config.teacher.kind and distils))
+
+
+def _lengths(
+    config: Config, chat: "ChatTokenizer", prompts: "Prompts", per_turn: int
+) -> tuple[int, int]:
+    """The longest sample that the settings promise, and the longest that an episode may want."""
+    if not prompts:
+        return 0, 0
+    rollout, longest = config.rollout, prompts.longest
+    needed = longest + ((rollout.env and rollout.max_episode_tokens) or per_turn)
+    if may_change_prompt(rollout.env):  # its tools and its opening are not yet known
+        longest = max(longest + OPENING_ROOM, config.data.max_prompt_tokens or 0)
+    wanted = longest + rollout.response_limit(per_turn)
+    return min(needed, chat.context or needed), min(wanted, chat.context or wanted)
+
+
+def _problems(config: Config, training: bool) -> tuple[Problems, Problems]:
+    data = config.data
+    if not (data.train if training else data.eval):
+        key = "data.train" if training else "data.eval"
+        raise UserError(f"{key} is not set. Add {key}=FILE, a hub id or the built-in task basics.")
+    need_prompt = not is_users_own(config.rollout.env)
+    train = load_problems(data.train, data, False, need_prompt) if training else Problems()
+    held_out = load_problems(data.eval, data, True, need_prompt) if data.eval else Problems()
+    held_out = Problems(_first_of_each_source(held_out, config.eval.max_prompts))
+    if training:
+        for doubt in doubts(config):
+            log.warning(doubt)
+        prompted = np.array([bool(problem.prompt) for problem in held_out], bool)
+        if seen := np.isin(held_out.hashes[prompted], train.hashes).sum():
+            log.warning(
+                f"{seen} of the {len(held_out)} validation prompts also occur in data.train."
+            )
+    return train, held_out
+
+
+def _for_sources(config: Config, held_out: Problems) -> RewardConfig:
+    """A training config may name rewards for sources that its validation data lacks."""
+    sources = {problem.source for problem in held_out}
+    absent = sorted(config.reward.by_source.keys() - sources) if config.data.train else []
+    if absent:
+        log.warning(f"data.eval has no rows for these of reward.by_source: {', '.join(absent)}.")
+    by_source = {key: spec for key, spec in config.reward.by_source.items() if key not in absent}
+    return config.reward.model_copy(update={"by_source": by_source})
+
+
+def _check_library_settings(config: Config, engine: str) -> None:
+    if engine == "vllm" and config.rollout.engine_args:
+        from glassloop.rollout.engines.vllm_engine import check_engine_args
+
+        check_engine_args(config.rollout.engine_args)
+    if config.train.deepspeed:
+        from glassloop.trainer.model.zero import check_overrides
+
+        check_overrides(config.train)
+
+
+def _first_of_each_source(problems: Problems, limit: int | None) -> list[Problem]:
+    seen: Counter[str] = Counter()
+    kept = []
+    for problem in problems:
+        seen[problem.source] += 1
+        if limit is None or seen[problem.source] <= limit:
+            kept.append(problem)
+    return kept

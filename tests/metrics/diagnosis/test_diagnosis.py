@@ -1,0 +1,236 @@
+"""The rules, on made-up histories. benchmarks/faults causes the same faults in real runs."""
+
+import json
+import math
+import random
+import re
+from itertools import product
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from support.histories import GAP, changed, findings, healthy
+
+from glassloop.configs.loader import settings
+from glassloop.metrics.diagnosis.doctor import Doctor
+from glassloop.metrics.diagnosis.history import History
+from glassloop.metrics.diagnosis.rules import RULES
+from glassloop.metrics.diagnosis.series import Series, chance, shift
+from glassloop.metrics.diagnosis.signals import SIGNALS
+
+SLOWEST = "timing_s/agent_loop/slowest/generate_sequences"
+HINTED = "self_distillation/reprompt_sample_fraction"
+NOISE, SURVIVAL = "train_inference_mismatch/rounding_noise", "optimization/update_survival"
+PROB_GAP = "training/rollout_probs_diff_mean"
+TAUGHT = {"optimization/distill_loss": 1, "optimization/policy_weight": 0}
+RANKS = {"global_seqlen/mean": 100, "global_seqlen/max": 190, "timing_s/update_actor": 5}
+
+
+def series(*values, trials=1):
+    return Series("", list(range(len(values))), list(values), [trials] * len(values))
+
+
+def flat(**kwargs):
+    return healthy(accuracy=lambda _: 0.5, **kwargs)
+
+
+def wavy(level):
+    return lambda step: level(step) * (1 + 0.03 * math.sin(step))
+
+
+def from_step(step, before, after):
+    return wavy(lambda now: after if now >= step else before)
+
+
+def in_bfloat16(gap=lambda _: 0.034, noise=lambda _: 0.03):
+    """The gaps of a small model, which are beyond the limits that suit a large one."""
+    gaps = {GAP: wavy(gap), PROB_GAP: lambda s: gap(s) / 2.8, NOISE: wavy(noise)}
+    return changed(flat(), 1, gaps | {"rollout_corr/k3_kl": lambda s: 2 * gap(s) ** 2})
+
+
+def without(key, rows):
+    return [{name: value for name, value in row.items() if name != key} for row in rows]
+
+
+# The rule, its kind and severity, the step at which the fault starts, and the log.
+# fmt: off
+FAULTS = [
+    ("no_signal", "too_hard", "critical", 1, healthy(accuracy=lambda _: 0)),
+    ("no_signal", "too_easy", "critical", 1, healthy(accuracy=lambda _: 1)),
+    ("no_signal", "unparsed", "critical", 1,
+     changed(healthy(accuracy=lambda _: 0), 1, {"reward/incorrect_format": 0.95})),
+    ("no_signal", "lost", "critical", 10,
+     changed(flat(), 10, {"reward/signal_group_frac": 0, "reward/all_incorrect_group_frac": 1})),
+    ("no_signal", "alike", "warning", 10,
+     changed(flat(), 10, {"reward/signal_group_frac": 1 / 16})),
+    ("reward_errors", "errors", "warning", 10, changed(flat(), 10, {"reward/errors": 6})),
+    ("reward_errors", "timeouts", "critical", 1, changed(flat(), 1, {"reward/timeouts": 100})),
+    ("reward_errors", "unjudged", "warning", 1, changed(flat(), 1, {"reward/unjudged": 100})),
+    ("mismatch", "stale", "critical", 2, changed(flat(), 1, {GAP: lambda s: 1e-6 + (s - 1) / 300})),
+    ("mismatch", "stale", "critical", 10,
+     changed(flat(), 10, {"training/rollout_probs_diff_mean": 0.02})),
+    ("mismatch", "settings", "warning", 1, changed(flat(), 1, {"rollout_corr/kl": 0.02})),
+    ("mismatch", "settings", "warning", 1,
+     changed(flat(), 1, {"rollout_corr/kl": 0.0039, GAP: 0.004})),
+    ("mismatch", "stale", "critical", 10, in_bfloat16(from_step(10, 0.034, 0.1))),
+    ("mismatch", "stale", "critical", 10, without(NOISE, in_bfloat16(from_step(10, 0.034, 0.11)))),
+    ("mismatch", "settings", "warning", 1, in_bfloat16(lambda _: 0.15)),
+    ("mismatch", "settings", "warning", 1, in_bfloat16(noise=lambda _: 0.003)),
+    ("mismatch", "settings", "warning", 1, in_bfloat16(lambda _: 0.024, lambda _: 0.003)),
+    ("mismatch", "settings", "warning", 1, in_bfloat16(lambda _: 0.04, lambda _: 0)),
+    ("mismatch", "stale", "critical", 30, in_bfloat16(
+        lambda s: 0.04 if s < 5 else 0.003 if s < 30 else 0.06, from_step(5, 0.04, 0.003))),
+    ("rounding", "", "warning", 10, changed(flat(), 1, {SURVIVAL: 0.2})),
+    ("rounding", "", "warning", 10,
+     changed(flat(steps=15), 1, TAUGHT | {SURVIVAL: 0.2, "gkd/loss": 0.3})),
+    ("mismatch", "unknown", "warning", 11, changed(flat(), 1, {GAP: 0.2})[10:]),
+    ("mismatch", "weights", "critical", 10,
+     changed(flat(), 10, {"rollout_corr/rollout_is_eff_sample_size": 0.2})),
+    ("mismatch", "weights", "critical", 5, changed(flat(), 5, {"rollout_corr/rollout_is_mean": 3})),
+    ("truncation", "", "warning", 10, changed(flat(), 10, {"response_stats/truncated_frac": 0.25})),
+    ("repetition", "", "warning", 10, changed(flat(), 10, {"response_stats/repetition_frac": 0.1})),
+    ("length_bias", "paid", "warning", 20,
+     changed(flat(), 20, {"response_stats/response_len": 120, "critic/advantages/mean": 0.2})),
+    ("length_bias", "wrong_grow", "warning", 20,
+     changed(healthy(), 1, {"response_stats/correct/response_len": 50,
+                            "response_stats/incorrect/response_len": from_step(20, 55, 140)})),
+    ("length_bias", "paid", "warning", 20,
+     changed(healthy(), 1, {"response_stats/correct/response_len": 50, "critic/advantages/mean": 1,
+                            "response_stats/incorrect/response_len": from_step(20, 55, 140)})),
+    ("straggler", "length", "warning", 10, changed(flat(), 10, {SLOWEST: 40, "timing_s/step": 50})),
+    ("straggler", "tools", "warning", 10,
+     changed(flat(), 10, {"timing_s/agent_loop/slowest/tool_calls": 40, "timing_s/step": 50})),
+    ("imbalance", "", "warning", 10, changed(flat(), 10, RANKS)),
+    ("entropy_collapse", "", "warning", 20, changed(flat(), 20, {"optimization/entropy": 0.05})),
+    ("instability", "not_finite", "critical", 9,
+     changed(flat(), 9, {"optimization/grad_norm": math.nan})),
+    ("instability", "spikes", "warning", 12,
+     changed(flat(), 12, {"optimization/grad_norm": lambda step: 1 if step % 3 else 40})),
+    ("instability", "crash", "critical", 20, changed(flat(), 20, {"reward/raw_reward": 0.05})),
+    ("instability", "crash", "critical", 2,
+     changed(changed(flat(groups=12), 1, {"reward/raw_reward": 0.32}), 2,
+             {"reward/raw_reward": 0})),
+    ("instability", "large_steps", "warning", 3, changed(flat(), 3, {"policy_shift/update_kl": 2})),
+    ("category_regression", "", "warning", 20,
+     changed(flat(), 20, {"reward/a/accuracy": 0.05, "reward/b/accuracy": 0.9})),
+    ("overfit", "falls", "warning", 30,
+     [r | {"val-core/v/acc/mean@1": 0.2} if r["step"] in (30, 35, 40) else r for r in healthy()]),
+    ("teacher_gap", "widens", "warning", 10,
+     changed(flat(), 1, TAUGHT | {"gkd/loss": from_step(10, 0.1, 0.3)})),
+    ("teacher_gap", "stalls", "warning", 20,
+     changed(flat(), 1, TAUGHT | {"gkd/loss": wavy(lambda _: 0.3)})),
+    ("topk_too_small", "", "warning", 1,
+     changed(flat(), 1, TAUGHT | {"gkd/teacher_topk_mass": 0.6, "gkd/top_k": 2})),
+    ("no_distill_targets", "no_hints", "critical", 1, changed(flat(), 1, TAUGHT | {HINTED: 0})),
+    ("no_distill_targets", "masked", "critical", 1,
+     changed(flat(), 1, TAUGHT | {"optimization/skipped_updates": 1})),
+]
+# What looks like a fault and is none: the rule that gives `info`, if any, and the log.
+HARMLESS = {
+    "a learnt task": ("no_signal", healthy(accuracy=lambda step: min(1, 0.4 + step / 30))),
+    "distillation needs no signal": (None, changed(healthy(accuracy=lambda _: 0), 1, TAUGHT)),
+    "cut after the answer": ("truncation", changed(flat(), 1, {
+        "response_stats/truncated_frac": 0.8, "response_stats/correct/truncated_frac": 0.7})),
+    "carried tokens are old": (None, changed(flat(), 3, {
+        "rollout/stale_token_frac": 0.2, GAP: 0.3, "rollout_corr/kl": 0.1,
+        "train_inference_mismatch/fresh_logprob_abs_diff": 0.01, SLOWEST: 40})),
+    "longer and better": (None, changed(
+        healthy(accuracy=lambda step: 0.2 + step / 60), 1,
+        {"response_stats/response_len": lambda step: 50 + 3 * step})),
+    "surer and better": (None, changed(
+        healthy(accuracy=lambda step: 0.2 + step / 60), 20, {"optimization/entropy": 0.15})),
+    "the loss has the whole vocabulary": (None, changed(
+        flat(), 1, TAUGHT | {"gkd/teacher_topk_mass": 0.6, "gkd/top_k": 0})),
+    "the teacher only watches": (None, changed(flat(), 1, {"gkd/loss": from_step(10, 0.1, 0.3)})),
+    "the ranks were balanced": (None, changed(
+        flat(), 1, RANKS | {"global_seqlen/balanced_max": 104})),
+    "a few responses hold most tokens": (None, changed(flat(), 20, {
+        "response_stats/truncated_frac": 0.04, "rollout/response_len/max": 8000,
+        "response_stats/response_len": 380, "optimization/entropy": 0.1})),
+    "bfloat16 rounds": (None, in_bfloat16()),
+    "bfloat16 rounds, in a log without its noise": (None, without(NOISE, in_bfloat16())),
+    "the noise grows with the gap": (None, in_bfloat16(
+        from_step(20, 0.02, 0.07), from_step(20, 0.02, 0.07))),
+    "few updates survive, yet it learns": (None, changed(healthy(steps=60), 1, {SURVIVAL: 0.1})),
+    "few updates survive, yet it distils": (None, changed(
+        flat(), 1, TAUGHT | {SURVIVAL: 0.1, "gkd/loss": wavy(lambda step: 0.3 - step / 200)})),
+    "most updates survive": (None, changed(flat(), 1, {SURVIVAL: lambda step: min(1, step / 9)})),
+    "one slow step": (None, changed(flat(), 1, {SLOWEST: lambda step: 9.9 if step == 9 else 3})),
+}
+# fmt: on
+
+
+@pytest.mark.parametrize("fault", FAULTS, ids=lambda fault: f"{fault[0]}-{fault[1]}")
+def test_a_fault_is_found_once_in_time_and_under_its_own_rule(fault):
+    rule, kind, severity, start, rows = fault
+    (found,) = findings(rows)
+    assert (found.rule, found.kind, found.severity) == (rule, kind, severity)
+    assert start <= found.step <= start + 5 and found.evidence
+    named = re.findall(r"\b(?:train|rollout|objective|reward|data|teacher)\.\w+", found.advice)
+    assert named and set(named) <= settings().keys()
+
+
+def test_every_rule_has_such_a_test():
+    assert {fault[0] for fault in FAULTS} == {rule.name for rule in RULES} and len(RULES) == 16
+
+
+@pytest.mark.parametrize("case", HARMLESS)
+def test_what_is_harmless_raises_no_warning(case):
+    rule, rows = HARMLESS[case]
+    assert [(f.rule, f.severity) for f in findings(rows, "info")] == [(rule, "info")] * bool(rule)
+
+
+def test_noise_alone_seldom_raises_a_warning():
+    shapes = [(2, 4), (4, 4), (8, 8), (32, 8)]
+    runs = [healthy(seed, 60, *shape) for seed, shape in product(range(25), shapes)]
+    assert sum(bool(findings(rows)) for rows in runs) <= 3
+
+
+def test_a_finding_is_announced_once_and_again_only_when_it_gets_graver():
+    doctor = Doctor()
+    rows = healthy(groups=8, accuracy=lambda _: 0)
+    news = [(f.step, f.severity) for row in rows for f in doctor.see(int(row["step"]), row)]
+    assert news == [(2, "warning"), (6, "critical")]
+    assert [(f.step, f.severity) for f in doctor.findings] == [(2, "critical")]
+
+
+def test_rounding_is_never_announced_while_a_run_learns_well():
+    for seed in range(20):
+        doctor, rows = Doctor(), healthy(seed, 20, 32, accuracy=lambda step: 0.2 + step / 30)
+        news = [f for r in changed(rows, 1, {SURVIVAL: 0.1}) for f in doctor.see(int(r["step"]), r)]
+        assert "rounding" not in {finding.rule for finding in news}
+
+
+def test_rounding_is_withdrawn_when_a_run_starts_to_learn():
+    rows = healthy(steps=60, accuracy=lambda step: 0.3 if step < 30 else 0.6)
+    rows = changed(rows, 1, {SURVIVAL: 0.1})
+    assert "rounding" in {finding.rule for finding in findings(rows[:25])}
+    assert "rounding" not in {finding.rule for finding in findings(rows)}
+
+
+def test_the_statistics_match_figures_worked_by_hand():
+    assert chance(series(0.0, trials=12), 1 / 3) == pytest.approx((2 / 3) ** 12)
+    assert chance(series(1.0, 0.5, trials=2), 0.1) == pytest.approx(4 * 0.1**3 * 0.9 + 0.1**4)
+    assert shift(series(1, 2, 3), series(5, 6, 7)) == pytest.approx(4 / math.sqrt(2 / 3))
+    halves = series(0.6, trials=50), series(0.4, trials=50)
+    assert (shift(*halves), shift(*halves, share=True)) == (0, pytest.approx(-2))
+
+
+KEYS = [key for keys in SIGNALS.values() for key in keys] + [
+    *("reward/a/accuracy", "reward/b/accuracy", "reward/a/count_frac", "val-core/v/acc/mean@1"),
+    *("val-core/w/acc/mean@1", "val-aux/v/prompts", "rollout/num_samples", "rollout/num_groups"),
+    *("frac_reward_zero_std", "critic/score/min", "perf/total_num_tokens", "prompt_length/mean"),
+]
+ODD = [0.0, 1.0, 0.5, 0.01, -3.0, 40.0, 1e300, -1e300, math.nan, math.inf]
+
+
+@given(st.integers(0, 10**6), st.booleans())
+def test_no_numbers_break_a_rule_or_its_json(seed, summary):
+    rng = random.Random(seed)
+    keys, doctor = rng.sample(KEYS, rng.randint(1, len(KEYS))), Doctor(History(summary))
+    levels = {key: rng.choice(ODD) for key in keys}
+    for step in range(1 if summary else 25):
+        levels |= {key: rng.choice(ODD) for key in keys if rng.random() < 0.15}
+        doctor.see(step, {key: value for key, value in levels.items() if rng.random() < 0.9})
+    found = json.loads(json.dumps(doctor.as_json(), allow_nan=False))
+    assert not {finding["rule"] for finding in found["findings"]} & found["unjudged"].keys()

@@ -1,0 +1,64 @@
+"""Real updates beside plain ones, and how to compare them."""
+
+import pytest
+import torch
+from deepspeed.utils import safe_get_full_fp32_param, safe_get_full_optimizer_state
+from support.plain import PlainTrainer
+from support.tiny import configure, make_tokenizer
+
+from glassloop.clock import Clock
+from glassloop.trainer.model.policy import Policy
+from glassloop.trainer.update import update as run_update
+
+stages = pytest.mark.parametrize("stage", [1, 2, 3])
+
+# With a group that has no gradient, and one sample without it inside a group that has.
+ADVANTAGES = [[1.0, -0.5, -0.5, 0.3], [0.0, 0.0, 0.0], [0.7, 0.0, -1.4], [-1.0, 1.0]]
+# At its default limits, ZeRO 3 would keep the whole of a tiny model gathered.
+ZERO = (
+    "train.deepspeed.zero_optimization={stage3_param_persistence_threshold: 100, "
+    "stage3_max_reuse_distance: 5e4, stage3_max_live_parameters: 5e4, "
+    "stage3_prefetch_bucket_size: 25000, reduce_bucket_size: 20000}"
+)
+BASE = ["train.lr=1e-3", "train.max_grad_norm=0", "rollout.temperature=0.7", ZERO]
+# Far above rounding noise, which Adam would otherwise turn into whole steps.
+SMOOTH = "train.eps=1e-4"
+
+
+def start(cluster, model, *overrides):
+    config = configure(model, *BASE, "train.head_chunk_tokens=7", *overrides)
+    return Policy(config, cluster, make_tokenizer()), PlainTrainer(config)
+
+
+def update(policy, groups, step=1):
+    return run_update(policy, groups, step, Clock(policy.cluster))
+
+
+def flat(tensors):
+    return torch.cat([tensor.detach().double().flatten() for tensor in tensors])
+
+
+def first_gradient(policy):
+    """After one update, Adam's first moment is (1 - beta1) times the gradient."""
+    optimizer = policy.zero.engine.optimizer
+    if policy.config.train.zero_stage < 3:  # DeepSpeed's lookup has seen only the first group
+        optimizer._hp_optimizer_states_linked = False
+        optimizer._lazy_init_hp_params_optimizer_state()
+    moments = [safe_get_full_optimizer_state(p, "exp_avg") for p in policy.model.parameters()]
+    return flat(moments) / (1 - policy.config.train.betas[0])
+
+
+def masters(policy):
+    return flat(safe_get_full_fp32_param(p) for p in policy.model.parameters())
+
+
+def error(found, expected):
+    return float((found - expected).norm() / expected.norm())
+
+
+def assert_plain_gradient(policy, plain, groups):
+    facts = update(policy, groups)
+    loss, norm = plain.step(groups)
+    assert error(first_gradient(policy), flat(p.grad for p in plain.model.parameters())) < 2e-5
+    assert facts["loss"] == pytest.approx(loss, abs=1e-5)
+    assert facts["grad_norm"] == pytest.approx(norm, rel=1e-4)

@@ -1,0 +1,278 @@
+"""A real vLLM server on loopback as the teacher."""
+
+import json
+import os
+import socket
+import subprocess
+import sys
+import threading
+import time
+from contextlib import suppress
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import httpx
+import numpy as np
+import pytest
+import torch
+from support.plain import gaps
+from support.runs import (
+    read_rows,
+    read_samples,
+    read_steps,
+    run_a_step,
+    torchrun,
+    train,
+    untimed,
+    weights,
+    write_task,
+)
+from support.tiny import make_groups, make_tokenizer, open_model, plain_logprobs
+from support.updates import ADVANTAGES, assert_plain_gradient, start
+
+import glassloop
+from glassloop.configs.loader import RECIPES
+from glassloop.rollout.engines.vllm_engine import VllmEngine
+from glassloop.rollout.rewards.grader import Grader
+from glassloop.rollout.tokenizer import ChatTokenizer
+from glassloop.scripts.cli import main
+from glassloop.trainer.model.policy import Policy
+from glassloop.trainer.teachers.checks import checked_teacher
+
+pytestmark = [pytest.mark.slow, pytest.mark.cpu_vllm]
+
+KEY = "key-that-must-stay-private"
+DISTIL = "objective={policy_weight: 0, distill_weight: 1, top_k: 8, top_k_tail: true}"
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
+@pytest.fixture(scope="module")
+def server(models, tmp_path_factory):
+    port, log = free_port(), tmp_path_factory.mktemp("server") / "log"
+    command = [sys.executable, "-m", "glassloop", "serve", models("teacher"), f"--port={port}"]
+    command += ["--top-k=20", "--vllm=--max-model-len 400 --kv-cache-memory-bytes 67108864"]
+    launcher = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "VLLM_ENABLE_V1_MULTIPROCESSING")
+    environment = {k: v for k, v in os.environ.items() if k not in launcher}
+    environment |= {"VLLM_API_KEY": KEY, "VLLM_HOST_IP": "127.0.0.1"}
+    with log.open("w") as output:
+        process = subprocess.Popen(command, stdout=output, stderr=output, env=environment)
+    try:
+        for _ in range(600):
+            assert process.poll() is None, log.read_text()[-5000:]
+            with suppress(httpx.HTTPError):
+                httpx.get(f"http://127.0.0.1:{port}/health").raise_for_status()
+                break
+            time.sleep(0.5)
+        yield f"http://127.0.0.1:{port}"
+    finally:
+        process.terminate()
+        process.wait()
+
+
+@pytest.fixture(autouse=True)
+def key(monkeypatch):
+    monkeypatch.setenv("VLLM_API_KEY", KEY)
+
+
+@pytest.fixture
+def gate(server):
+    """A relay to the server. `fault(n)` says how its n-th request for scores goes wrong, if so."""
+
+    class Relay(BaseHTTPRequestHandler):
+        def do_POST(self):
+            body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+            fault = None
+            if body and len(json.loads(body).get("prompt", [[]])[0]) > 2:
+                relay.seen.append(body)
+                fault = relay.fault(len(relay.seen))
+            if fault == "hang":
+                time.sleep(3)
+            if fault in ("drop", "hang"):
+                return
+            headers = {name: self.headers[name] for name in ("Authorization", "Content-Type")}
+            headers = {name: value for name, value in headers.items() if value}
+            answer = httpx.request(self.command, server + self.path, content=body, headers=headers)
+            content = {503: KEY.encode(), "torn": answer.content[:50]}.get(fault, answer.content)
+            self.send_response(503 if fault == 503 else answer.status_code)
+            self.end_headers()
+            self.wfile.write(content)
+
+        do_GET = do_POST
+
+        def log_message(self, *_):
+            pass
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Relay) as relay:
+        relay.seen, relay.fault = [], lambda _: None
+        relay.url = f"http://127.0.0.1:{relay.server_port}"
+        threading.Thread(target=relay.serve_forever, daemon=True).start()
+        yield relay
+        relay.shutdown()
+
+
+@pytest.fixture
+def task(models, tmp_path):
+    return [f"model.name={models()}", *write_task(tmp_path), DISTIL, "train.steps=2"]
+
+
+@pytest.mark.parametrize(
+    "objective", ["{beta: 0}", "{beta: 0.1, top_k_tail: false}", "{beta: 1, top_k: 20}"]
+)
+def test_the_gradient_matches_float64(cluster, models, server, objective):
+    settings = DISTIL, f"objective={objective}", f"teacher.model={models('teacher')}"
+    _, plain = start(cluster, models(), *settings, "train.micro_batch_tokens=30")
+    config = plain.config.model_copy(deep=True)
+    config.teacher.url = server + "/v1/"
+    with checked_teacher(config, ChatTokenizer(config.model, config.data), 100) as (served, _):
+        policy = Policy(config, cluster, make_tokenizer(), served)
+        assert_plain_gradient(policy, plain, make_groups(ADVANTAGES))
+
+
+@pytest.mark.parametrize("stage", [1, 2, 3])
+@pytest.mark.parametrize("engine", ["vllm", "transformers"])
+def test_a_served_and_a_local_teacher_agree(task, models, server, tmp_path, engine, stage):
+    settings = f"rollout.engine={engine}", f"train.zero_stage={stage}", "metrics.overlap_k=20"
+    served = train(task, tmp_path / "served", *settings, f"teacher.url={server}")
+    local = train(task, tmp_path / "local", *settings, f"teacher.model={models('teacher')}")
+    same = ("teacher_student_gap", "topk_overlap", "teacher_topk_mass", "loss", "student_entropy")
+    for step in (0, 1, 2):
+        one, other = (read_steps(folder)[step] for folder in (served, local))
+        keys = [key for key in other if "gkd/" in key and key.endswith(same)]
+        assert len(keys) > 20
+        assert {k: one[k] for k in keys} == pytest.approx({k: other[k] for k in keys}, abs=1e-4)
+    assert 0 < one["gkd/forward_kl"] < other["gkd/forward_kl"]
+
+    student, teacher, outside = open_model(models()), open_model(models("teacher")), 0
+    for s in read_samples(served, 1)[:6]:
+        sides = [
+            plain_logprobs(m, s["prompt_ids"], s["response_ids"]).exp() for m in (student, teacher)
+        ]
+        for i, token in enumerate(s["response_ids"]):
+            expected = gaps(sides[0][i].detach(), sides[1][i].detach(), token, 20)
+            for name in ("teacher_logprobs", "teacher_gap", "topk_overlap"):
+                assert s[name][i] == pytest.approx(float(expected[name]), abs=1e-4)
+            outside += token not in sides[1][i].topk(20).indices
+    assert outside > 20
+
+
+@pytest.mark.parametrize(
+    ("setting", "message"),
+    [
+        ("objective.top_k=21", "--top-k 21"),
+        ("metrics.overlap_k=50", "Lower objective.top_k and metrics.overlap_k"),
+        ("objective.temperature=2", "Set objective.temperature=1"),
+        ("objective.top_k=null", "Set objective.top_k=20"),
+        ("teacher.url=http://127.0.0.1:{closed}", "glassloop serve MODEL"),
+        (f"teacher.url=http://me:{KEY}@127.0.0.1:{{closed}}", "VLLM_API_KEY"),
+        ("teacher.model=other", "Set teacher.model to what it serves"),
+        ("rollout.max_new_tokens=400", "--max-model-len"),
+        ("model.name={foreign}", "another tokenizer"),
+        ("wrong key", "Put its key in the variable VLLM_API_KEY"),
+    ],
+)
+def test_a_mistake_is_refused_before_the_first_rollout(
+    task, models, server, tmp_path, capfd, monkeypatch, setting, message
+):
+    if setting == "wrong key":
+        monkeypatch.setenv("VLLM_API_KEY", KEY + "!")
+        setting = "run.seed=0"
+    setting = setting.format(closed=free_port(), foreign=models("foreign"))
+    assert (
+        main(["train", "grpo", *task, f"teacher.url={server}", f"run.dir={tmp_path}/r", setting])
+        == 2
+    )
+    error = capfd.readouterr().err
+    assert message in error and KEY not in error and not (tmp_path / "r").exists()
+
+
+def test_a_server_that_drops_out_and_comes_back_costs_no_step(task, gate, tmp_path, capfd):
+    settings = f"teacher={{url: '{gate.url}'}}", "rollout.engine=transformers"
+    calm = train(task, tmp_path / "calm", *settings)
+    gate.seen, gate.fault = [], {3: 503, 4: "drop", 5: "torn", 6: "hang", 7: "drop", 13: 503}.get
+    rough = train(task, tmp_path / "rough", *settings, "teacher.timeout_s=2", "run.wandb=offline")
+    assert list(read_steps(rough)) == [0, 1, 2]
+    torch.testing.assert_close(weights(rough / "model"), weights(calm / "model"), atol=1e-4, rtol=0)
+    out = capfd.readouterr().out
+    assert out.count("The teacher fails") == 1 and KEY not in out
+    assert not [p for p in rough.rglob("*") if p.is_file() and KEY.encode() in p.read_bytes()]
+
+
+@pytest.mark.parametrize("carry_over", ["false", "true"])
+def test_rewards_and_the_server_work_while_groups_are_sampled(
+    task, gate, tmp_path, monkeypatch, carry_over
+):
+    asked_at, poll = [], VllmEngine.poll
+    graded, submit = [], Grader.submit
+
+    def watched(engine):
+        time.sleep(0.005)  # a tiny model would otherwise be done before a request is sent
+        asked_at.append((len(gate.seen), sum(grade.done() for grade in graded)))
+        return poll(engine)
+
+    monkeypatch.setattr(VllmEngine, "poll", watched)
+    monkeypatch.setattr(Grader, "submit", lambda *a: graded.append(submit(*a)) or graded[-1])
+    settings = f"rollout={{max_new_tokens: 300, stop: [a, e], carry_over: {carry_over}}}"
+    run = train(task, tmp_path / "run", f"teacher.url={gate.url}", settings, "data.eval=null")
+    assert {1, 2, 3} & {asked for asked, _ in asked_at}
+    assert any(0 < done < 20 for _, done in asked_at)
+    assert len(gate.seen) == 10  # each group once
+    assert all(len(s["teacher_gap"]) == len(s["response_ids"]) for s in read_samples(run, 2))
+
+
+def test_a_proxy_does_not_get_the_key_of_a_server_on_loopback(task, server, monkeypatch):
+    for name in ("no_proxy", "NO_PROXY"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setenv("http_proxy", f"http://127.0.0.1:{free_port()}")  # nothing listens there
+    assert main(["train", "grpo", *task, f"teacher.url={server}", "--dry-run"]) == 0
+
+
+# Validation takes 5 requests, and so does a step.
+@pytest.mark.parametrize(("served", "saved"), [(0, 0), (6, 0), (12, 1), (15, 2)])
+def test_a_server_that_stays_away_ends_the_run_with_a_checkpoint(
+    task, gate, tmp_path, served, saved
+):
+    settings = f"teacher={{url: '{gate.url}', retry_for_s: 0.5}}", "rollout.engine=transformers"
+    whole = train(task, tmp_path / "whole", *settings)
+    gate.seen, gate.fault = [], lambda number: "drop" if number > served else None
+    with pytest.raises(glassloop.UserError, match=f"Step {saved} is saved.*run.resume=true"):
+        train(task, tmp_path / "cut", *settings)
+    gate.fault = lambda _: None
+    cut = train(task, tmp_path / "cut", *settings, "run.resume=true")
+    expected = untimed(read_steps(whole))
+    for step, row in untimed(read_steps(cut)).items():
+        assert row == pytest.approx(expected.pop(step), abs=1e-3)
+    assert not expected and sum("val-core/held/gkd/loss" in row for row in read_rows(cut)) == 2
+
+
+def test_two_ranks_share_the_asking_and_stop_together(task, gate, models, tmp_path):
+    settings = "rollout.engine=transformers", "data.eval=null", "train.zero_stage=3"
+    one = train(task, tmp_path / "one", *settings, f"teacher.model={models('teacher')}")
+    gate.fault = lambda number: "drop" if number > 9 else None  # one rank gets all its answers
+    settings += f"teacher={{url: '{gate.url}', retry_for_s: 1}}", f"run.dir={tmp_path}/two"
+    with pytest.raises(AssertionError, match="Step 1 is saved"):
+        torchrun("glassloop", "train", "grpo", *task, *settings, "run.wandb=off")
+    assert (tmp_path / "two/checkpoints/step_000001/state.json").exists()
+    for key in ("gkd/teacher_student_gap", "gkd/topk_overlap", "optimization/grad_norm"):
+        assert read_steps(tmp_path / "two")[1][key] == pytest.approx(
+            read_steps(one)[1][key], rel=1e-3
+        )
+
+
+def test_the_server_writes_completions_and_a_wider_student_does_not_break_it(
+    task, models, server, tmp_path
+):
+    settings = f"teacher.url={server}", "objective.on_policy_fraction=0.5", "data.eval=null"
+    run = train(task, tmp_path / "run", *settings, f"model.name={models('padded')}")
+    own, written = (
+        np.concatenate([s["teacher_gap"] for s in read_samples(run, n)]) for n in (1, 2)
+    )
+    assert np.isnan(own).any() and np.nanmean(own) < 0 < written.mean()
+    assert read_steps(run)[1]["gkd/teacher_student_gap"] == pytest.approx(np.nanmean(own))
+
+
+@pytest.mark.parametrize("recipe", [name for name in RECIPES if "served" in name])
+def test_the_served_recipes_run_a_step(server, models, tmp_path, recipe):
+    run_a_step(recipe, models(), tmp_path, f"teacher.url={server}", "objective.top_k=20")
