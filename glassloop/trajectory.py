@@ -97,6 +97,7 @@ class Trajectory:
     seconds: float = 0.0  # from submission to the last token, summed over the turns
     exchange: Exchange | None = None
     hint: Hint | None = None
+    teacher_name: str | None = None  # set only in a run with several teachers
     opinion: Any = None  # a served teacher's, where it was asked during sampling
     grade: Grade = field(default_factory=Grade)
     reward: float | None = None  # the score after penalties

@@ -410,6 +410,10 @@ class Config(Section):
         return self.metrics.overlap_k or self.objective.top_k or 20
 
     @property
+    def has_teacher(self) -> bool:
+        return self.teacher.kind is not None
+
+    @property
     def has_reward(self) -> bool:
         return bool(self.reward.name or self.reward.by_source)
 
