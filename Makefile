@@ -3,7 +3,7 @@ INSTALLED := .venv/.installed
 # Each test takes one thread. A file stays in one process, since its tests share runs.
 PARALLEL := --numprocesses 2 --dist loadfile
 
-.PHONY: install demo test lint quick bench docs bubblewrap chromium
+.PHONY: install demo test lint quick bench gpu docs bubblewrap chromium
 
 install: $(INSTALLED)
 
@@ -29,6 +29,12 @@ chromium:
 
 bench: $(INSTALLED)
 	$(BIN)/python -m benchmarks.speed $(ARGS)
+
+# The check and the two runs are small, so they share the card. The comparison then has it alone.
+gpu: $(INSTALLED)
+	$(if $(DATA),,$(error Name a file of GSM8K's rows: make gpu DATA=train.jsonl))
+	$(BIN)/python -m benchmarks.offline_runs "$(DATA)" --check
+	$(BIN)/python -m benchmarks.speed grpo --steps 2
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

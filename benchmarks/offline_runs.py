@@ -9,6 +9,7 @@ import json
 import subprocess
 import sys
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from statistics import fmean
 
@@ -19,7 +20,13 @@ from transformers import AutoModelForCausalLM, LlamaConfig, PreTrainedTokenizerF
 TEMPLATE = "{% for m in messages %}{{ m.content }}{% endfor %}<answer>"
 # Each model's width, and the loss at which its pretraining ends.
 MODELS = {"student": (512, 0.05), "teacher": (768, 0.01)}
+# With a cache of a fixed size, vLLM starts on a card that other processes are using too.
+SHARING = [
+    "rollout.gpu_memory_utilization=0.06",
+    "rollout.engine_args.kv_cache_memory_bytes=2000000000",
+]
 COMMON = [
+    *SHARING,
     "reward.name=math",
     "rollout={prompts_per_step: 64, max_new_tokens: 256}",
     "train={steps: 30, lr: 3e-5, micro_batch_tokens: 16384}",
@@ -94,17 +101,21 @@ def train(method: str, rows: Path, folder: Path, overrides: list[str]) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("rows", type=Path, help="JSON Lines with GSM8K's question and answer")
-    parser.add_argument("--methods", nargs="+", choices=METHODS, default=list(METHODS))
+    parser.add_argument("--check", action="store_true", help="run glassloop check meanwhile")
     parser.add_argument("--set", nargs="+", default=[], metavar="KEY=VALUE")
     args = parser.parse_args()
     if not torch.cuda.is_available():
         parser.error("This needs a GPU.")
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor() as threads:
+        command = [sys.executable, "-m", "glassloop", "check", *SHARING]
+        check = threads.submit(subprocess.call, command) if args.check else None
         pretrain(args.rows, Path(folder))
         torch.cuda.empty_cache()
-        table = [train(method, args.rows, Path(folder), args.set) for method in args.methods]
+        table = list(threads.map(lambda m: train(m, args.rows, Path(folder), args.set), METHODS))
     print("| Method | Accuracy | Mismatch | Survival | Warnings |\n|---|---|---|---|---|")
     print("\n".join(table))
+    if check and check.result():
+        sys.exit("glassloop check failed.")
 
 
 if __name__ == "__main__":

@@ -82,7 +82,7 @@ def configuration() -> Iterator[str]:
             choices = [c for c in getattr(field.annotation, "__args__", ()) if isinstance(c, str)]
             options = f" One of {', '.join(f'`{c}`' for c in choices)}." if choices else ""
             shown = f"`{default.strip(chr(34))}`" if default else "required"
-            rows.append([f"`{key}`", shown, f"{field.description}{options}"])
+            rows.append([f"`{key}`", shown, " ".join(f"{field.description}{options}".split())])
         yield from (f"## {section}\n", table(["Key", "Default", "Meaning"], rows))
 
 

@@ -10,7 +10,8 @@ from tiny import END, EOS, configure, make_groups, make_tokenizer, open_model, p
 from transformers import AutoConfig
 
 from glassloop import UserError
-from glassloop.rollout.engine import Request, Sampling
+from glassloop.configs.schema import RolloutConfig
+from glassloop.rollout.engine import Request, Sampling, choose_engine
 from glassloop.rollout.transformers_engine import TransformersEngine
 from glassloop.rollout.vllm_engine import VllmEngine
 from glassloop.trainer.clock import Clock
@@ -225,3 +226,12 @@ def test_requests_that_outgrow_the_cache_keep_their_tokens(models, cluster):
         with open_engine("vllm", models(), cluster, small) as engine:
             drawn.append([c.token_ids for c in generate(engine, [[1] * 100] * 5, Sampling(200))])
     assert drawn[0] == drawn[1]
+
+
+def test_a_build_of_vllm_for_a_gpu_is_not_chosen_without_one(monkeypatch):
+    monkeypatch.setattr("importlib.metadata.version", lambda _: "0.32.0")
+    assert choose_engine(RolloutConfig()) == "transformers"
+    with pytest.raises(UserError, match="needs a GPU"):
+        choose_engine(RolloutConfig(engine="vllm"))
+    monkeypatch.setattr("importlib.metadata.version", lambda _: "0.32.0+cpu")
+    assert choose_engine(RolloutConfig()) == "vllm"

@@ -42,7 +42,6 @@ def test_compiled_flex_has_the_plain_gradient_and_few_graphs(cluster, models, fl
     graphs = torch._dynamo.utils.counters["stats"]["unique_graphs"]
     for step, longest in enumerate((50, 120, 200), 3):
         update(policy, make_groups(ADVANTAGES, seed=step, longest=longest), step)
-    print(graphs, torch._dynamo.utils.counters["stats"]["unique_graphs"])
     assert torch._dynamo.utils.counters["stats"]["unique_graphs"] <= graphs + 2 < 40
 
 

@@ -103,3 +103,26 @@ def test_the_public_names():
     assert glassloop.__all__ == [
         "Config", "Finding", "ToolEnv", "UserError", "evaluate", "load_config", "rule", "train",
     ]  # fmt: skip
+
+
+def test_the_install_refuses_a_driver_that_is_too_old(tmp_path):
+    shutil.copy(ROOT / "install.sh", tmp_path)
+    programs = {
+        ".venv/bin/python": 'echo "$@" >> asked',
+        "nvidia-smi": '[ "$1" = -L ] && echo "GPU 0: A100" || echo "$DRIVER"',
+    }
+    for name, code in programs.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(f"#!/bin/sh\n{code}\n")
+        (tmp_path / name).chmod(0o755)
+
+    def install(**variables):
+        variables["PATH"] = f"{tmp_path}:{os.environ['PATH']}"
+        result = subprocess.run(
+            ["bash", tmp_path / "install.sh"], env=variables, stderr=subprocess.PIPE
+        )
+        return result.stderr.decode(), "[gpu,dev]" in (tmp_path / "asked").read_text()
+
+    said, installed = install(DRIVER="570.86.15")
+    assert "580 or later" in said and "570.86.15" in said and not installed
+    assert install(DRIVER="580.65.06") == ("", True)

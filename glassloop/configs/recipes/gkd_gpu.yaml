@@ -9,4 +9,10 @@ data:
 objective: {policy_weight: 0, distill_weight: 1, beta: 1}
 rollout: {prompts_per_step: 64, samples_per_prompt: 4, max_new_tokens: 1024, sleep: true}
 eval: {temperature: 1}
-train: {steps: 200, lr: 1e-5, micro_batch_tokens: 8192, gradient_checkpointing: true, save_every: 50}
+train:
+  steps: 200
+  lr: 1e-5
+  micro_batch_tokens: 8192
+  head_chunk_tokens: 1024
+  gradient_checkpointing: true
+  save_every: 50

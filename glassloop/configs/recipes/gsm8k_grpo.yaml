@@ -12,6 +12,7 @@ train:
   steps: 200
   lr: 1e-6
   micro_batch_tokens: 8192
+  head_chunk_tokens: 2048  # each chunk reads the whole head, so a large card takes large chunks
   gradient_checkpointing: true
   eval_every: 20
   save_every: 50

@@ -3,4 +3,7 @@
 extends: gsm8k_grpo
 model: {lora_rank: 32}
 rollout: {prompts_per_step: 32, gpu_memory_utilization: 0.5}
-train: {lr: 1e-5, micro_batch_tokens: 4096}  # ten times the rate of the full weights
+train:
+  lr: 1e-5  # ten times the rate of the full weights
+  micro_batch_tokens: 4096
+  head_chunk_tokens: 512
