@@ -11,7 +11,8 @@ from transformers import AutoConfig
 
 from glassloop import UserError
 from glassloop.clock import Clock
-from glassloop.rollout.engines.base import Request, Sampling
+from glassloop.configs.schema import RolloutConfig
+from glassloop.rollout.engines.base import Request, Sampling, choose_engine
 from glassloop.rollout.engines.transformers_engine import TransformersEngine
 from glassloop.rollout.engines.vllm_engine import VllmEngine
 from glassloop.trainer.model.logprob_model import load_model
@@ -222,3 +223,12 @@ def test_requests_that_outgrow_the_cache_keep_their_tokens(models, cluster):
         with open_engine("vllm", models(), cluster, small) as engine:
             drawn.append([c.token_ids for c in generate(engine, [[1] * 100] * 5, Sampling(200))])
     assert drawn[0] == drawn[1]
+
+
+def test_a_build_of_vllm_for_a_gpu_is_not_chosen_without_one(monkeypatch):
+    monkeypatch.setattr("importlib.metadata.version", lambda _: "0.32.0")
+    assert choose_engine(RolloutConfig()) == "transformers"
+    with pytest.raises(UserError, match="needs a GPU"):
+        choose_engine(RolloutConfig(engine="vllm"))
+    monkeypatch.setattr("importlib.metadata.version", lambda _: "0.32.0+cpu")
+    assert choose_engine(RolloutConfig()) == "vllm"
