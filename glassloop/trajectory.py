@@ -1,4 +1,4 @@
-"""The shared vocabulary: a Problem is sampled several times, giving a Group of Trajectories."""
+"""The types that travel through a step. Sampling a Problem several times gives a Group."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -7,9 +7,9 @@ import numpy as np
 
 Message = dict[str, Any]
 
-MAX_LOG_RATIO = 20.0  # keeps exp() finite, in the loss and in the metrics alike
-ENV_FAILURES = ("error", "timeout")  # the finish reasons of an episode whose environment failed
-# What a teacher adds to a trajectory's `tokens`.
+MAX_LOG_RATIO = 20.0  # Log-ratios are clamped to this, so that exp() stays finite.
+ENV_FAILURES = ("error", "timeout")  # The finish reasons of an episode whose environment failed.
+# The per-token values that a comparison with a teacher adds to `Trajectory.tokens`.
 TEACHER_COLUMNS = (
     "divergence", "teacher_logprobs", "teacher_gap", "topk_overlap", "teacher_topk_mass",
     "forward_kl", "reverse_kl", "teacher_entropy", "student_entropy",
@@ -23,8 +23,8 @@ class Problem:
     instance_id: str
     source: str
     category: str | None
-    prompt: str | list[Message]  # plain text, or messages that end where the model speaks
-    answer: Any  # as the row has it; None when it has none
+    prompt: str | list[Message]  # plain text, or the messages before the model's first turn
+    answer: Any  # as the row has it, or None
     row: dict[str, Any]
     system: str | None = None  # set only when `prompt` holds no system message of its own
     completion: str | None = None  # the data's own response, for off-policy distillation
@@ -39,15 +39,15 @@ class Problem:
 
 @dataclass(frozen=True)
 class Grade:
-    """A reward function's verdict on one response."""
+    """A reward function's result for one response."""
 
-    score: float | None = None  # finite; None when the reward failed or could not judge
-    correct: bool | None = None  # None exactly when `score` is
+    score: float | None = None  # None when the reward function failed or could not judge
+    correct: bool | None = None  # None exactly when `score` is None
     pred: str | None = None  # the answer that was found in the response
     feedback: str | None = None
-    error: str | None = None  # why the reward failed; None for "cannot judge"
+    error: str | None = None  # why the reward function failed, if it did
     timed_out: bool = False
-    extras: dict[str, float] = field(default_factory=dict)  # finite
+    extras: dict[str, float] = field(default_factory=dict)  # further numbers, for the metrics
 
 
 @dataclass(frozen=True)
@@ -56,18 +56,18 @@ class Opening:
 
     messages: list[Message]
     tools: list[Any]
-    templated: bool  # in the chat template, or as plain text
+    templated: bool  # whether `ids` come from the chat template or from plain text
     ids: np.ndarray
 
 
 @dataclass
 class Exchange:
-    """What passed between the model and an environment."""
+    """The conversation between the model and an environment."""
 
     opening: Opening
-    messages: list[Message] = field(default_factory=list)  # after the opening
-    turns: np.ndarray = field(default_factory=lambda: np.zeros(0, np.int32))  # of each token
-    seconds: float = 0.0  # spent in the environment
+    messages: list[Message] = field(default_factory=list)  # those after the opening
+    turns: np.ndarray = field(default_factory=lambda: np.zeros(0, np.int32))  # each token's turn
+    seconds: float = 0.0  # the time spent in the environment
     errors: int = 0
     timeouts: int = 0
     out_of_turns: bool = False
@@ -75,7 +75,7 @@ class Exchange:
 
 @dataclass(frozen=True)
 class Hint:
-    """What a self-distilling teacher sees in place of the prompt, and what went into it."""
+    """The prompt that the teacher sees in self-distillation, with a solution or feedback in it."""
 
     prompt_ids: np.ndarray
     has_solution: bool
@@ -84,25 +84,24 @@ class Hint:
 
 @dataclass
 class Trajectory:
-    """One episode. Every array has one entry per token after the prompt."""
+    """One episode, of one or many turns. Each array has an entry per token after the prompt."""
 
-    repetition_id: int
+    repetition_id: int  # its number within its group
     response: str
     response_ids: np.ndarray
-    rollout_logprobs: np.ndarray | None  # None if the student did not sample it; 0 on replies
-    loss_mask: np.ndarray  # the tokens that the model wrote, the closing EOS included
+    rollout_logprobs: np.ndarray | None  # the engine's; None if the student did not sample it
+    loss_mask: np.ndarray  # True where the model wrote the token, False on an environment's reply
     finish_reason: str  # stop, length or loop; with an environment also max_turns, error or timeout
-    policy_version: int | np.ndarray  # the number of steps behind the weights that sampled it
-    num_turns: int = 1  # the model's
-    seconds: float = 0.0  # from submission to the last token, summed over the turns
+    policy_version: int | np.ndarray  # the training steps completed when each token was sampled
+    num_turns: int = 1  # the model's own turns
+    seconds: float = 0.0  # the time spent in the engine, over all turns
     exchange: Exchange | None = None
     hint: Hint | None = None
     teacher_name: str | None = None  # set only in a run with several teachers
-    opinion: Any = None  # a served teacher's, where it was asked during sampling
     grade: Grade = field(default_factory=Grade)
-    reward: float | None = None  # the score after penalties
+    reward: float | None = None  # the grade's score after penalties
     advantage: float = 0.0
-    # The trainer's values by name: old_logprobs, entropy, ...
+    # The update stores its per-token values here: old_logprobs, ref_logprobs, entropy and so on.
     tokens: dict[str, np.ndarray] = field(default_factory=dict)
 
     @property
@@ -111,7 +110,7 @@ class Trajectory:
 
     @property
     def unfinished(self) -> bool:
-        """A loop that was ended early would have run to the limit, and must not fare better."""
+        """A repetition loop that was ended early counts too, since it would have hit the limit."""
         return self.finish_reason in ("length", "loop")
 
     @property
@@ -119,17 +118,16 @@ class Trajectory:
         return self.rollout_logprobs is not None
 
     @property
+    def env_failed(self) -> bool:
+        return self.finish_reason in ENV_FAILURES
+
+    @property
     def columns(self) -> dict[str, np.ndarray]:
-        """Every per-token measurement that it has, by name."""
+        """Every per-token value that the trajectory has, by name."""
         own = {"rollout_logprobs": self.rollout_logprobs}
         own["turn"] = self.exchange.turns if self.exchange else None
         own["policy_version"] = np.full(len(self.response_ids), self.policy_version, np.int32)
         return {name: values for name, values in own.items() if values is not None} | self.tokens
-
-    @property
-    def env_failed(self) -> bool:
-        """Whether its environment failed."""
-        return self.finish_reason in ENV_FAILURES
 
     @property
     def last_turn(self) -> str:
@@ -141,14 +139,25 @@ class Trajectory:
 
 @dataclass
 class Group:
-    """All the samples of one problem in one step."""
+    """All the trajectories of one problem in one step."""
 
     group_id: str  # unique in the run
     problem: Problem
     prompt_ids: np.ndarray
     trajectories: list[Trajectory]
-    discarded: bool = False  # replaced by a refill: saved, but not trained on
+    discarded: bool = False  # Dynamic sampling replaced it, so it is saved but not trained on.
 
     def prompt_of(self, trajectory: Trajectory) -> np.ndarray:
-        """An environment may open each episode differently."""
+        """An environment may open each episode with another prompt."""
         return trajectory.exchange.opening.ids if trajectory.exchange else self.prompt_ids
+
+
+@dataclass(frozen=True, eq=False)
+class Sample:
+    """A trajectory with its prompt, which is what a model is run on."""
+
+    index: int  # its position among the step's trajectories
+    group_id: str
+    prompt_ids: np.ndarray
+    response_ids: np.ndarray
+    trajectory: Trajectory

@@ -49,8 +49,9 @@ def conflicts(config: "Config") -> Iterator[str]:
     if rollout.tensor_parallel > 1 and rollout.engine == "transformers":
         yield "Only vLLM can be spread over ranks: set rollout.engine=vllm or tensor_parallel=1."
     yield from _distillation(config)
-    if config.teacher.kind == "served":
-        yield from _server(config)
+    for teacher in config.teacher.each().values():
+        if teacher.url:
+            yield from _server(config, teacher.url)
     for key in secret_settings(config.model_dump(exclude={"reward"})):
         yield (
             f"The config is saved and logged, so {key} may hold no key or login. Move it to the "
@@ -79,7 +80,9 @@ def _distillation(config: "Config") -> Iterator[str]:
     objective, teacher = config.objective, config.teacher
     if teacher.self_distill and (teacher.model or teacher.url):
         yield "A run has one teacher: with teacher.self_distill, set teacher.model and url to null."
-    if objective.distill_weight and not teacher.kind:
+    if teacher.self_distill and teacher.by_source:
+        yield "teacher.self_distill teaches every source, so remove teacher.by_source."
+    if objective.distill_weight and not config.has_teacher:
         yield (
             "objective.distill_weight needs a teacher: set teacher.model, teacher.url or "
             "teacher.self_distill=true."
@@ -103,8 +106,8 @@ def _distillation(config: "Config") -> Iterator[str]:
         )
 
 
-def _server(config: "Config") -> Iterator[str]:
-    objective, url = config.objective, str(config.teacher.url)
+def _server(config: "Config", url: str) -> Iterator[str]:
+    objective = config.objective
     if re.search("[@?#]", url):  # the address is not repeated: it may hold a key
         yield (
             "The config is saved and logged, so teacher.url may hold no login or query. "

@@ -246,6 +246,9 @@ class TeacherConfig(Section):
     """A hub id or a folder: a frozen local teacher. With `teacher.url`, the model to ask for."""
     url: Name | None = None
     """A vLLM server, such as `http://127.0.0.1:8000`. Its key is read from `VLLM_API_KEY`."""
+    by_source: dict[str, Name] = {}
+    """A teacher for each source: a local model's name, or a server's URL. Other sources take
+    `teacher.model` or `teacher.url`."""
     self_distill: bool = False
     """The teacher is a moving average of the student, and sees a hint (SDPO)."""
     offload: bool = False
@@ -270,6 +273,15 @@ class TeacherConfig(Section):
     """The hint's last line."""
     max_prompt_tokens: int = Field(10240, ge=1)
     """A hint is shortened until the teacher's prompt has at most this many tokens."""
+
+    def each(self) -> "dict[str | None, TeacherConfig]":
+        """The settings of each teacher alone, by source. The key None is the default teacher."""
+        alone = self.model_copy(update={"by_source": {}})
+        found: dict[str | None, TeacherConfig] = {None: alone} if self.kind else {}
+        for source, name in self.by_source.items():
+            model, url = (None, name) if "://" in name else (name, None)
+            found[source] = alone.model_copy(update={"model": model, "url": url})
+        return found
 
     @property
     def kind(self) -> Literal["self", "served", "local"] | None:
@@ -411,7 +423,11 @@ class Config(Section):
 
     @property
     def has_teacher(self) -> bool:
-        return self.teacher.kind is not None
+        return bool(self.teacher.each())
+
+    @property
+    def needs_reference(self) -> bool:
+        return bool(self.objective.kl_coef or self.metrics.reference_kl)
 
     @property
     def has_reward(self) -> bool:

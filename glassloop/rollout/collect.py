@@ -1,126 +1,124 @@
-"""Which groups a step trains or validates on."""
+"""Sampling, as the trainer sees it: `next_batch` gives groups, and `update_weights` takes weights.
 
-from contextlib import closing
+The `GroupScheduler` spreads the groups over the ranks, plays their episodes and grades them.
+"""
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import closing, contextmanager
 from itertools import count
 from math import ceil
 from typing import Any
 
 from glassloop.advantages import has_signal
 from glassloop.clock import Clock
-from glassloop.distributed import Cluster
-from glassloop.rollout.engines.base import Sampling
-from glassloop.rollout.envs.loading import is_users_own
+from glassloop.configs.schema import Config
+from glassloop.distributed import join_cluster
+from glassloop.rollout.engines.base import Engine
 from glassloop.rollout.off_policy import as_off_policy, from_data, is_on_policy
-from glassloop.rollout.replay_log import ReplayLog
-from glassloop.rollout.scheduler import GroupScheduler, Paused
-from glassloop.trainer.checkpoint.store import read_rollouts
-from glassloop.trainer.setup import Run
-from glassloop.trainer.teachers.base import Teacher
-from glassloop.trajectory import Grade, Group
+from glassloop.rollout.order import DataOrder
+from glassloop.rollout.scheduler import GroupScheduler, SamplingTeacher, in_engine
+from glassloop.rollout.task import Task
+from glassloop.trajectory import Group
+
+Weights = Iterable[tuple[str, Any]]
 
 
-class Collector:
-    """Training's groups, step after step. With carry-over, some are open between the steps."""
+class Rollout:
+    def __init__(
+        self,
+        config: Config,
+        task: Task,
+        engine: Engine,
+        teacher: SamplingTeacher | None,
+        check_signals: Callable[[], None],
+    ) -> None:
+        self._config, self._task, self._engine, self._teacher = config, task, engine, teacher
+        self._check_signals = check_signals
+        self.version = 0  # the training steps that the engine's weights have had
+        self.order = DataOrder(len(task.train), config.data.shuffle, config.run.seed)
+        self.scheduler = GroupScheduler(config, task, engine, check_signals, teacher)
 
-    def __init__(self, run: Run, teacher: Teacher | None) -> None:
-        self._run, self._teacher, rollout = run, teacher, run.config.rollout
-        self._sampling = Sampling(
-            rollout.max_new_tokens,
-            rollout.temperature,
-            rollout.top_p,
-            max(rollout.top_k or 0, 0),
-            tuple(rollout.stop),
-            run.inputs.chat.stop_ids,
-        )
-        self._pool = GroupScheduler(run, self._sampling, rollout.samples_per_prompt, teacher)
-        self._rows: dict[str, int] = {}  # of the open groups
-        if run.inputs.checkpoint:
-            self._restore(read_rollouts(run.inputs.checkpoint))
+    def next_batch(self, step: int, clock: Clock) -> list[Group]:
+        """`prompts_per_step` graded groups, and any others that dynamic sampling discarded."""
+        if self._teacher and not is_on_policy(step, self._config.objective.on_policy_fraction):
+            self._sleep()
+            return self._off_policy_batch(self._teacher, step, clock)
+        groups = self._on_policy_batch(step, clock)
+        self._sleep()
+        return groups
 
-    @property
-    def carried(self) -> list[int]:
-        """The rows that have been taken from the data's order, but not trained on."""
-        return [*self._rows.values(), *self._run.order.returned]
+    def update_weights(self, model: Any, weights: Weights, version: int, clock: Clock) -> None:
+        """Copy the weights into the engine, which also wakes it."""
+        if self._config.rollout.sync_weights:
+            with clock("sync_weights"), in_engine():
+                self._engine.sync(model, weights)
+            self.version = version
 
-    def unfinished(self) -> dict[str, Paused]:
-        return self._pool.paused()
-
-    def groups(self, step: int, clock: Clock) -> list[Group]:
-        """`prompts_per_step` groups to train on, and any others that refills left `discarded`."""
-        config = self._run.config
-        if self._teacher and not is_on_policy(step, config.objective.on_policy_fraction):
-            return self._off_policy(self._teacher, step, clock)
-        # The last step finishes all that was begun, so that no group is lost for being slow.
-        spare = config.rollout.spare_groups if step < config.train.steps else 0
+    def _on_policy_batch(self, step: int, clock: Clock) -> list[Group]:
+        settings = self._config.rollout
+        # With partial rollouts, spare groups are started too. Those that are not done in time go
+        # on in the next step. The last step starts none, so that no group is lost for being slow.
+        spare = settings.spare_groups if step < self._config.train.steps else 0
         groups: list[Group] = []
-        names = (f"{step}-{number}" for number in count())
-        asked = wanted = config.rollout.prompts_per_step
-        version = self._run.engine_version(step - 1)
-        for _ in range(1 + config.rollout.max_refills):
-            rows = self._run.order.take(asked + spare - len(self._rows))
-            new = {next(names): row for row in rows}
-            prompts = {name: self._run.inputs.train[row] for name, row in new.items()}
-            groups += scored(self._run, self._pool.take(prompts, asked, version, clock))
-            self._rows = {k: row for k, row in (self._rows | new).items() if k in self._pool.open}
+        group_ids = (f"{step}-{number}" for number in count())
+        wanted = needed = settings.prompts_per_step
+        # DAPO's dynamic sampling: further rounds replace the groups whose scores are all equal.
+        for _ in range(1 + settings.max_refills):
+            rows = self.order.take(needed + spare - len(self.scheduler.open))
+            new = {next(group_ids): row for row in rows}
+            groups += self.scheduler.collect(new, needed, self.version, clock)
             useful = sum(map(has_signal, groups))
             if useful >= wanted:
                 break
-            # Enough to fill the gap if groups stay useful at the rate seen so far.
-            asked = min(wanted, ceil((wanted - useful) * len(groups) / max(useful, 1)))
+            # This many would fill the gap, if groups stay useful at the rate seen so far.
+            needed = min(wanted, ceil((wanted - useful) * len(groups) / max(useful, 1)))
         for group in sorted(groups, key=has_signal, reverse=True)[wanted:]:
             group.discarded = True
         return groups
 
-    def close(self) -> None:
-        self._pool.close()
-
-    def _restore(self, stored: list[dict[str, Any]]) -> None:
-        """Where the settings leave no room for these groups, their rows just start afresh."""
-        run, groups = self._run, {}
-        if len(stored) > run.config.rollout.spare_groups:
-            return
-        for group, row in zip(stored, run.order.take(len(stored)), strict=True):
-            paused = Paused(group["rank"], group["version"], ReplayLog.from_json(group["parts"]))
-            self._rows[group["id"]], groups[group["id"]] = row, (run.inputs.train[row], paused)
-        self._pool.restore(groups)
-
-    def _off_policy(self, teacher: Teacher, step: int, clock: Clock) -> list[Group]:
-        run = self._run
-        rollout, chat = run.config.rollout, run.inputs.chat
-        rows = enumerate(run.order.take(rollout.prompts_per_step))
-        prompts = {f"{step}-{number}": run.inputs.train[row] for number, row in rows}
-        if run.inputs.completions == "data":
-            limit = rollout.max_new_tokens
-            return [from_data(key, prompt, chat, limit) for key, prompt in prompts.items()]
-        if rollout.sleep:
-            run.engine.sleep()
-        with (
-            teacher.writing() as writer,
-            closing(
-                GroupScheduler(run, self._sampling, rollout.samples_per_prompt, None, writer)
-            ) as pool,
+    def _off_policy_batch(self, teacher: SamplingTeacher, step: int, clock: Clock) -> list[Group]:
+        """GKD can also learn from responses that the data holds, or that the teacher writes."""
+        config, task = self._config, self._task
+        taken = self.order.take(config.rollout.prompts_per_step)
+        rows = {f"{step}-{number}": row for number, row in enumerate(taken)}
+        if task.completions == "data":
+            limit = config.rollout.max_new_tokens
+            return [from_data(key, task.train[row], task.chat, limit) for key, row in rows.items()]
+        written: dict[str, Group] = {}
+        for engine, keys in teacher.engines(
+            {k: task.train[row].problem for k, row in rows.items()}
         ):
-            groups = pool.take(prompts, len(prompts), -1, clock)
-        return [as_off_policy(group, chat) for group in groups]
+            scheduler = GroupScheduler(config, task, engine, self._check_signals, student=False)
+            with closing(scheduler):
+                groups = scheduler.collect({key: rows[key] for key in keys}, len(keys), -1, clock)
+            written |= {group.group_id: group for group in groups}
+        return [as_off_policy(written[key], task.chat) for key in rows]
 
-
-def stored_rollouts(cluster: Cluster, unfinished: dict[str, Paused]) -> list[dict[str, Any]]:
-    """Every rank's unfinished groups as JSON, in the order of `Collector.carried`."""
-    own = {name: g.transcript.as_json() for name, g in unfinished.items() if g.transcript}
-    parts = {name: found for share in cluster.gather(own) for name, found in share.items()}
-    return [
-        {"id": name, "rank": group.rank, "version": group.first_version, "parts": parts[name]}
-        for name, group in unfinished.items()
-    ]
-
-
-def scored(run: Run, groups: list[Group]) -> list[Group]:
-    """An environment may reward success alone. Left unscored, failures would not count at all."""
-    samples = [trajectory for group in groups for trajectory in group.trajectories]
-    if run.inputs.grader or not is_users_own(run.config.rollout.env):
+    def validation_batch(self, step: int) -> list[Group]:
+        """A graded group for each held-out prompt."""
+        rows = {f"eval-{step}-{row}": row for row in range(len(self._task.eval))}
+        if not rows:
+            return []
+        parts = self._config, self._task, self._engine, self._check_signals, self._teacher
+        with closing(GroupScheduler(*parts, validation=True)) as scheduler:
+            groups = scheduler.collect(rows, len(rows), self.version, Clock(join_cluster()))
+        for trajectory in (t for group in groups for t in group.trajectories):
+            trajectory.reward = trajectory.grade.score  # Length penalties apply only in training.
         return groups
-    if not run.config.objective.distill_weight or any(t.grade.score is not None for t in samples):
-        for trajectory in samples:
-            if trajectory.grade == Grade():
-                trajectory.grade = Grade(0.0, correct=False)
-    return groups
+
+    @contextmanager
+    def asleep(self, model: Any, weights: Weights) -> Iterator[None]:
+        """Let the engine sleep during the block, and wake it with these weights."""
+        self._sleep()
+        yield
+        if self._config.rollout.sleep:
+            self.update_weights(model, weights, self.version, Clock(join_cluster()))
+
+    def stats(self) -> dict[str, Any]:
+        limit = self._task.chat.prompt_limit(self._config.rollout.max_new_tokens)
+        return {"epoch": self.order.epoch, "prompt_limit": limit}
+
+    def _sleep(self) -> None:
+        """With `rollout.sleep`, the engine gives up its memory until it gets new weights."""
+        if self._config.rollout.sleep:
+            self._engine.sleep()

@@ -1,111 +1,132 @@
-"""The groups that are being sampled, over all ranks. Every rank holds the same list of them."""
+"""Spreads groups over the ranks, and collects them as they end. All ranks make the same calls."""
 
 import time
 from collections import Counter
-from collections.abc import Callable, Mapping
-from contextlib import nullcontext
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, replace
 from itertools import count as counting
-from typing import NamedTuple, cast
+from typing import Any, Protocol
 
 from glassloop.clock import Clock
-from glassloop.rollout.engines.base import Generator, Sampling
+from glassloop.configs.schema import Config
+from glassloop.distributed import join_cluster
+from glassloop.rollout.engines.base import Generator
 from glassloop.rollout.engines.lockstep import LockstepEngine
+from glassloop.rollout.envs.loading import is_users_own
 from glassloop.rollout.episode import EpisodeContext
 from glassloop.rollout.replay_log import ReplayLog
 from glassloop.rollout.sampler import Sampler
-from glassloop.rollout.tokenizer import Prompt
-from glassloop.trainer.setup import Run
-from glassloop.trainer.teachers.base import Teacher
-from glassloop.trajectory import Group
+from glassloop.rollout.task import Task
+from glassloop.trajectory import Grade, Group, Problem
 
-ROUNDS = 4  # of the engine, between the ranks' exchanges of which groups have ended
-NEWS_S = 5.0  # between them where no rank needs that news, but one may have to stop
+ROUNDS = 4  # With spare groups, the ranks say which groups have ended after so many engine rounds.
+SIGNAL_CHECK_S = 5.0  # Without, they still meet this often, so that a signal can stop them all.
 
 
-class Paused(NamedTuple):
-    """A group between two steps. Only its own rank has its transcript."""
+class SamplingTeacher(Protocol):
+    """What sampling needs of a teacher. `trainer/teachers/base.py` describes both methods."""
 
-    rank: int
-    first_version: int
-    transcript: ReplayLog | None
+    def prefetch(self, group: Group) -> None: ...
+
+    def engines(self, problems: Mapping[str, Problem]) -> Iterator[tuple[Generator, list[str]]]: ...
 
 
 @dataclass
-class _Open:
-    prompt: Prompt
-    rank: int
-    first_version: int  # of the weights
+class OpenGroup:
+    """A group that has been started, but not yet collected."""
+
+    row: int  # of the data
+    rank: int  # the one that plays its episodes
+    first_version: int  # of the weights, when it was started
     ended: bool = False
+    replay_log: ReplayLog | None = None  # set only in a snapshot, and only on the group's own rank
+
+
+@contextmanager
+def in_engine() -> Iterator[None]:
+    """Mark any error as the engine's, since other settings help when that runs out of memory."""
+    try:
+        yield
+    except Exception as error:
+        vars(error)["in_engine"] = True
+        raise
 
 
 class GroupScheduler:
-    """Groups of the student's episodes; or of another `writer`'s, which are not graded."""
+    """With `student=False` the engine is a teacher's, and its episodes are not graded."""
 
     def __init__(
         self,
-        run: Run,
-        sampling: Sampling,
-        group_size: int,
-        teacher: Teacher | None = None,
-        writer: Generator | None = None,
+        config: Config,
+        task: Task,
+        engine: Generator,
+        check_signals: Callable[[], None],
+        teacher: SamplingTeacher | None = None,
+        validation: bool = False,
+        student: bool = True,
     ) -> None:
-        inputs = run.inputs
-        self.open: dict[str, _Open] = {}  # by group id, oldest first
-        self._cluster, self._size, self._teacher = run.cluster, group_size, teacher
-        self._max_staleness = run.config.rollout.max_staleness
-        self._rules = EpisodeContext(
-            run.config, inputs.chat, inputs.envs, sampling, inputs.max_len, 0
-        )
-        self._sampler = Sampler(
-            writer or run.engine, self._rules, None if writer else inputs.grader
-        )
-        self._signals, shared = run.signals, not writer and isinstance(run.engine, LockstepEngine)
-        self._led = cast(LockstepEngine, run.engine).led if shared else nullcontext
-        # Those that play episodes, and so run tools and rewards.
-        self._ranks = range(
-            0, run.cluster.size, 1 if writer else run.config.rollout.tensor_parallel
-        )
+        self.open: dict[str, OpenGroup] = {}  # by group id, oldest first
+        self._config, self._cluster, self._teacher = config, join_cluster(), teacher
+        self._check_signals = check_signals
+        self._prompts = task.eval if validation else task.train
+        self._size = (config.eval if validation else config.rollout).samples_per_prompt
+        sampling = (task.validation_sampling if validation else task.training_sampling)(config)
+        self._context = EpisodeContext(config, task.chat, task.envs, sampling, task.max_len, 0)
+        self._sampler = Sampler(engine, self._context, task.grader if student else None)
+        self._env_rewards = student and not task.grader and is_users_own(config.rollout.env)
+        self._lead = engine.led if isinstance(engine, LockstepEngine) else nullcontext
+        # Of the ranks that share an engine, the first plays the episodes and runs the rewards.
+        self._ranks = range(0, self._cluster.size, config.rollout.tensor_parallel if student else 1)
         self._mine: dict[str, Group] = {}
-        self._opinions: dict[str, Callable[[], None]] = {}
 
-    def take(
-        self, new: Mapping[str, Prompt], count: int, version: int, clock: Clock
+    def collect(
+        self, new: Mapping[str, int], count: int, version: int, clock: Clock
     ) -> list[Group]:
-        """Start the new groups, and return `count` whole ones to every rank. The others pause.
+        """Start a group for each new row, and return `count` whole groups. Any others pause.
 
-        `version` is that of the engine's weights.
+        `new` maps group ids to rows of the data, and `version` is that of the engine's weights.
         """
-        cluster, self._rules.policy_version = self._cluster, version
-        with clock("gen"):
+        cluster, self._context.policy_version = self._cluster, version
+        with clock("gen"), in_engine():
             cluster.gather_or_raise(lambda: self._start(new, version))
-            chosen = self._sample_until(count, version - self._max_staleness)
+            chosen = self._sample_until(count, version - self._config.rollout.max_staleness)
             self._exchange(self._pause)
         mine = [self._mine.pop(group_id) for group_id in chosen if group_id in self._mine]
         with clock("reward"):
             for group in mine:
                 self._sampler.collect_grades(group)
-        # Slurm signals the rewards' processes too, so these grades may be no true ones.
-        cluster.gather_or_raise(self._signals.check)
-        if self._teacher and self._teacher.works_ahead:
-            with clock("teacher"):
-                cluster.gather_or_raise(lambda: [self._opinions.pop(g.group_id)() for g in mine])
+        # Slurm's signal also kills the reward workers, so after one these grades cannot be trusted.
+        cluster.gather_or_raise(self._check_signals)
         shares = cluster.gather({group.group_id: group.trajectories for group in mine})
         sampled = {group_id: found for share in shares for group_id, found in share.items()}
-        prompts = {group_id: self.open.pop(group_id).prompt for group_id in chosen}
-        return [Group(key, p.problem, p.ids, sampled[key]) for key, p in prompts.items()]
+        prompts = {group_id: self._prompts[self.open.pop(group_id).row] for group_id in chosen}
+        groups = [Group(key, p.problem, p.ids, sampled[key]) for key, p in prompts.items()]
+        if self._env_rewards:
+            self._score_unscored(groups)
+        return groups
 
-    def paused(self) -> dict[str, Paused]:
-        own = {name: transcript.copy() for name, transcript in self._sampler.transcripts.items()}
-        return {
-            name: Paused(g.rank, g.first_version, own.get(name)) for name, g in self.open.items()
-        }
+    def snapshot(self) -> dict[str, OpenGroup]:
+        """The open groups as they are now, for a checkpoint that may be written later."""
+        logs = {key: log.copy() for key, log in self._sampler.transcripts.items()}
+        return {key: replace(group, replay_log=logs.get(key)) for key, group in self.open.items()}
 
-    def restore(self, groups: Mapping[str, tuple[Prompt, Paused]]) -> None:
+    def as_json(self, snapshot: Mapping[str, OpenGroup]) -> list[dict[str, Any]]:
+        own = {key: g.replay_log.as_json() for key, g in snapshot.items() if g.replay_log}
+        parts = {key: found for share in self._cluster.gather(own) for key, found in share.items()}
+        return [
+            {"id": key, "rank": group.rank, "version": group.first_version, "parts": parts[key]}
+            for key, group in snapshot.items()
+        ]
+
+    def restore(self, stored: Sequence[dict[str, Any]], rows: Sequence[int]) -> None:
+        """Open again the groups that `as_json` stored."""
+
         def start() -> None:
-            for name, (prompt, (rank, version, transcript)) in groups.items():
-                leader = rank - rank % self._ranks.step
-                self._open(name, _Open(prompt, leader, version), transcript)
+            for group, row in zip(stored, rows, strict=True):
+                leader = group["rank"] - group["rank"] % self._ranks.step
+                so_far = ReplayLog.from_json(group["parts"])
+                self._open(group["id"], OpenGroup(row, leader, group["version"]), so_far)
 
         self._cluster.gather_or_raise(start)
         self._exchange(self._pause)
@@ -113,21 +134,21 @@ class GroupScheduler:
     def close(self) -> None:
         self._sampler.close()
 
-    def _start(self, new: Mapping[str, Prompt], version: int) -> None:
+    def _start(self, new: Mapping[str, int], version: int) -> None:
         busy = Counter(group.rank for group in self.open.values() if not group.ended)
-        for group_id, prompt in new.items():
+        for group_id, row in new.items():
             rank = min(self._ranks, key=busy.__getitem__)
             busy[rank] += 1
-            self._open(group_id, _Open(prompt, rank, version))
+            self._open(group_id, OpenGroup(row, rank, version))
 
-    def _open(self, name: str, group: _Open, so_far: ReplayLog | None = None) -> None:
-        self.open[name] = group
+    def _open(self, key: str, group: OpenGroup, so_far: ReplayLog | None = None) -> None:
+        self.open[key] = group
         if group.rank == self._cluster.rank:
-            self._mine[name] = self._sampler.start(name, group.prompt, self._size, so_far)
+            self._mine[key] = self._sampler.start(key, self._prompts[group.row], self._size, so_far)
 
-    def _sample_until(self, count: int, last_chance: int) -> list[str]:
-        """The oldest `count` that have ended, among them all begun at `last_chance` or before."""
-        due = [group for group in self.open.values() if group.first_version <= last_chance]
+    def _sample_until(self, count: int, too_old: int) -> list[str]:
+        """Sample until `count` groups have ended, and with them all begun by version `too_old`."""
+        due = [group for group in self.open.values() if group.first_version <= too_old]
         while True:
             ended = [group_id for group_id, group in self.open.items() if group.ended]
             if len(ended) >= count and all(group.ended for group in due):
@@ -135,23 +156,23 @@ class GroupScheduler:
             self._exchange(lambda: self._work(to_the_end=len(self.open) == count))
 
     def _exchange(self, work: Callable[[], list[str]]) -> None:
-        """Each rank does its work, and all learn which groups that has ended."""
+        """Each rank does its work, and then all ranks learn which groups have ended."""
 
-        def led() -> list[str]:
-            with self._led():
+        def lead() -> list[str]:
+            with self._lead():
                 return work()
 
-        for share in self._cluster.gather_or_raise(led):
+        for share in self._cluster.gather_or_raise(lead):
             for group_id in share:
                 self.open[group_id].ended = True
 
     def _work(self, to_the_end: bool) -> list[str]:
-        """With groups to spare, it counts rounds and not seconds, so that a seed repeats."""
+        """With spare groups it counts rounds and not seconds, so that a seed repeats its run."""
         ended: list[str] = []
-        rounds, deadline = ROUNDS if len(self._ranks) > 1 else 1, time.monotonic() + NEWS_S
+        rounds, deadline = ROUNDS if len(self._ranks) > 1 else 1, time.monotonic() + SIGNAL_CHECK_S
         for done in counting(1):
-            self._signals.check()
-            ended += self._note(self._sampler.work())
+            self._check_signals()
+            ended += self._prefetch(self._sampler.work())
             if not self._sampler.busy:
                 break
             if time.monotonic() > deadline if to_the_end else done == rounds:
@@ -159,9 +180,19 @@ class GroupScheduler:
         return ended
 
     def _pause(self) -> list[str]:
-        return self._note(self._sampler.pause())
+        return self._prefetch(self._sampler.pause())
 
-    def _note(self, ended: list[Group]) -> list[str]:
-        if self._teacher and self._teacher.works_ahead:
-            self._opinions |= {group.group_id: self._teacher.look_ahead(group) for group in ended}
+    def _prefetch(self, ended: list[Group]) -> list[str]:
+        if self._teacher:
+            for group in ended:
+                self._teacher.prefetch(group)
         return [group.group_id for group in ended]
+
+    def _score_unscored(self, groups: list[Group]) -> None:
+        """An environment may score only its successes, so its other episodes get a score of 0."""
+        trajectories = [trajectory for group in groups for trajectory in group.trajectories]
+        any_scored = any(trajectory.grade.score is not None for trajectory in trajectories)
+        if any_scored or not self._config.objective.distill_weight:
+            for trajectory in trajectories:
+                if trajectory.grade == Grade():
+                    trajectory.grade = Grade(0.0, correct=False)

@@ -6,10 +6,11 @@ from typing import TYPE_CHECKING, Any, cast
 
 from glassloop.configs.schema import Config
 from glassloop.errors import UserError
+from glassloop.rollout.task import Task
 from glassloop.scripts._config import add_config_arguments, read_config
 from glassloop.text import printable
 from glassloop.trainer.launch import train
-from glassloop.trainer.preflight import Inputs, open_inputs
+from glassloop.trainer.preflight import preflight
 
 if TYPE_CHECKING:
     from glassloop.rollout.tokenizer import Prompt
@@ -33,26 +34,26 @@ def run(args: Namespace) -> None:
 
 
 def _dry_run(config: Config) -> None:
-    with open_inputs(config, training=True) as inputs:
-        lines = []
-        held_out = Counter(prompt.problem.source for prompt in inputs.eval)
-        for key, sources in (("data.train", inputs.train.count("source")), ("data.eval", held_out)):
+    with preflight(config, training=True) as checked:
+        task, lines = checked.task, []
+        held_out = Counter(prompt.problem.source for prompt in task.eval)
+        for key, sources in (("data.train", task.train.count("source")), ("data.eval", held_out)):
             lines.append(
                 f"{key}: {', '.join(f'{n} rows of {s}' for s, n in sources.items()) or None}"
             )
-        first = inputs.train[0]
-        ids = _opening(config, inputs, first)
+        first = task.train[0]
+        ids = _opening(config, task, first)
         lines += [
-            f"engine: {inputs.engine}, for up to {inputs.max_len} tokens of prompt and response",
+            f"engine: {checked.engine}, for up to {task.max_len} tokens of prompt and response",
             f"The first prompt, of {len(ids)} tokens:",
-            inputs.chat.decode(ids),
+            task.chat.decode(ids),
             f"Its answer: {first.problem.answer!r}",
         ]
         print(printable("\n".join(lines)), flush=True)
-        if inputs.grader is None:
+        if task.grader is None:
             return
-        for problem in inputs.train.first_of_each_source():
-            grade = inputs.grader.submit(problem, str(problem.answer)).result()
+        for problem in task.train.first_of_each_source():
+            grade = task.grader.submit(problem, str(problem.answer)).result()
             if grade.error:
                 raise UserError(
                     f"The reward fails on row {problem.instance_id} of {problem.source}, given its "
@@ -61,18 +62,18 @@ def _dry_run(config: Config) -> None:
             print(printable(f"{problem.source}: a row's own answer scores {grade.score}"))
 
 
-def _opening(config: Config, inputs: Inputs, prompt: "Prompt") -> list[int]:
+def _opening(config: Config, task: Task, prompt: "Prompt") -> list[int]:
     """An episode that is asked for no tokens: its environment is made, reset and closed."""
-    if inputs.envs is None:
+    if task.envs is None:
         return prompt.ids.tolist()
     from glassloop.rollout.engines.base import Sampling
     from glassloop.rollout.episode import EpisodeContext
     from glassloop.rollout.sampler import Sampler
 
-    rules = EpisodeContext(
-        config, inputs.chat, inputs.envs, Sampling(0), inputs.max_len, policy_version=0
+    context = EpisodeContext(
+        config, task.chat, task.envs, Sampling(0), task.max_len, policy_version=0
     )
-    (group,) = Sampler(cast(Any, None), rules, None).sample({"dry": prompt}, 1)
+    (group,) = Sampler(cast(Any, None), context, None).sample({"dry": prompt}, 1)
     if error := group.trajectories[0].grade.error:
         raise UserError(f"On the first row, {error}. Correct rollout.env or the row.")
     return group.prompt_of(group.trajectories[0]).tolist()

@@ -31,7 +31,7 @@ class TopTokens(NamedTuple):
 
 
 # A teacher's logits, or its top tokens, for a chunk of a micro-batch's response tokens.
-Opinion = Callable[[slice], Tensor | TopTokens]
+TeacherOutput = Callable[[slice], Tensor | TopTokens]
 # The same entries of both sides' log-probs, as two distributions; from the student's log-probs.
 Restriction = Callable[[Tensor], list[Tensor]]
 
@@ -40,7 +40,7 @@ Restriction = Callable[[Tensor], list[Tensor]]
 class Comparison:
     """One micro-batch's teacher."""
 
-    opinion: Opinion
+    teacher_output: TeacherOutput
     config: ObjectiveConfig
     overlap_k: int
 

@@ -1,12 +1,11 @@
-"""The Python entry points. The inputs are checked first, so that a mistake costs no start-up."""
+"""The Python entry points. The inputs are checked first, so that a mistake shows in seconds."""
 
-from contextlib import nullcontext
 from pathlib import Path
 
 from glassloop.configs.schema import Config
 from glassloop.console import library_output_to
 from glassloop.trainer.checkpoint.shortage import explaining_shortages
-from glassloop.trainer.preflight import open_inputs
+from glassloop.trainer.preflight import preflight
 
 
 def train(config: Config) -> Path:
@@ -20,20 +19,7 @@ def evaluate(config: Config) -> Path:
 
 
 def _launch(config: Config, training: bool) -> Path:
-    with explaining_shortages(config), open_inputs(config, training) as inputs:
+    with explaining_shortages(config), preflight(config, training) as checked:
         with library_output_to(None):
-            from glassloop.trainer import loop
-            from glassloop.trainer.checkpoint.watchdog import watching_peers
-            from glassloop.trainer.setup import open_run, recording, start_policy
-
-        with open_run(config, inputs) as run:
-            compares = config.teacher.kind in ("local", "served")
-            with watching_peers(run.cluster):
-                policy = start_policy(run) if training or compares else None
-            signals = run.signals.deferred() if training else nullcontext()
-            with signals, recording(run), watching_peers(run.cluster):
-                if training and policy:
-                    loop.train(run, policy)
-                else:
-                    loop.validate(run, policy, 0)
-    return run.folder
+            from glassloop.trainer.setup import execute
+        return execute(config, checked, training)

@@ -1,93 +1,85 @@
-"""The loop: sample, score, update, sync, report."""
+"""The training loop. GRPO and distillation take the same steps, and differ only in the loss."""
 
-import logging
-from contextlib import closing, nullcontext
+from dataclasses import dataclass
 from typing import Any
 
 from glassloop.advantages import assign_advantages
 from glassloop.clock import Clock
-from glassloop.errors import Halt
-from glassloop.rollout.collect import Collector
+from glassloop.configs.schema import Config
+from glassloop.metrics.reporter import Reporter
+from glassloop.rollout.collect import Rollout
 from glassloop.trainer.checkpoint.checkpointer import Checkpointer
-from glassloop.trainer.checkpoint.store import save_adapter, save_model
-from glassloop.trainer.model.policy import Policy
-from glassloop.trainer.perf import memory_use, peak_flops, profiled
-from glassloop.trainer.setup import Run
-from glassloop.trainer.teachers.hints import add_hints
-from glassloop.trainer.update import update
+from glassloop.trainer.perf import machine_stats, profiled
+from glassloop.trainer.update import Updater
 from glassloop.trainer.validation import validate
 from glassloop.trajectory import Group
 
-log = logging.getLogger(__name__)
 
+@dataclass(frozen=True)
+class Trainer:
+    """Every rank runs this loop, with the same groups."""
 
-def train(run: Run, policy: Policy) -> None:
-    with closing(Collector(run, policy.teacher)) as collector:
-        progress = Checkpointer(run, policy, collector)
-        try:
-            _train(run, policy, collector, progress)
-        except Halt as halt:
-            progress.end(halt)
-    if policy.adapted:
-        save_adapter(policy, run.inputs.chat.tokenizer, run.folder / "adapter")
-    save_model(policy, run.inputs.chat.tokenizer, run.folder / "model")
-    run.reporter.flush()
-    log.info(f"The trained model is in {run.folder / 'model'}.")
+    config: Config
+    rollout: Rollout
+    updater: Updater
+    reporter: Reporter
+    checkpointer: Checkpointer
 
+    def train(self) -> None:
+        settings, checkpointer, policy = self.config.train, self.checkpointer, self.updater.policy
+        start = checkpointer.state
+        if not start.validated:
+            self._validate(start.step)
+        checkpointer.mark_validated()
 
-def _train(run: Run, policy: Policy, collector: Collector, progress: Checkpointer) -> None:
-    settings, machine, start = run.config.train, _describe(run, policy), progress.state
-    if not start.validated:
-        validate(run, policy, start.step)
-        progress.validated()
+        for step in range(start.step + 1, settings.steps + 1):
+            clock, last = Clock(policy.cluster), step == settings.steps
+            with profiled(step, settings, checkpointer.folder, clock), clock("step"):
+                groups, stats = self.step(step, clock)
+            stats |= self.rollout.stats() | machine_stats(policy.cluster, policy.model.dtype)
+            self.reporter.step(step, groups, stats, clock.seconds)
+            checkpointer.mark_step(step, stats)
 
-    for step in range(start.step + 1, settings.steps + 1):
-        clock, last = Clock(run.cluster), step == settings.steps
-        trace = run.folder / "profiles" / f"step_{step:06d}_rank{run.cluster.rank}.json.gz"
-        with profiled(trace, clock) if step in settings.profile_steps else nullcontext():
-            groups, facts = _step(run, policy, collector, step, clock)
-        facts |= machine | memory_use(run.cluster) | {"epoch": run.order.epoch}
-        run.reporter.step(step, groups, facts, clock.seconds)
-        progress.stepped(step, facts)
+            if last or _is_due(step, settings.eval_every):
+                self._validate(step)
+            checkpointer.mark_validated()
+            if not last:
+                checkpointer.halt_if_needed()  # for a signal, a full disk or a failing run
+            if _is_due(step, settings.save_every):
+                checkpointer.save()
 
-        if last or _is_due(step, settings.eval_every):
-            validate(run, policy, step)
-        progress.validated()
-        if not last:
-            progress.halt_if_needed()
-        if _is_due(step, settings.save_every):
-            progress.save()
-    if settings.save_every or run.inputs.resuming:
-        progress.save()
+    def step(self, step: int, clock: Clock) -> tuple[list[Group], dict[str, Any]]:
+        policy, teacher = self.updater.policy, self.updater.teacher
 
+        # 1. Sample a group of responses for each prompt, and grade them.
+        groups = self.rollout.next_batch(step, clock)
 
-def _step(
-    run: Run, policy: Policy, collector: Collector, step: int, clock: Clock
-) -> tuple[list[Group], dict[str, Any]]:
-    with clock("step"):
-        groups = collector.groups(step, clock)
-        if run.config.rollout.sleep:
-            run.engine.sleep()
+        # 2. Compare each response's reward with the others in its group.
         with clock("adv"):
             for group in groups:
-                assign_advantages(group, run.config)
-                if run.config.teacher.self_distill:
-                    add_hints(group, run.inputs.chat, run.config.teacher)
-        facts = update(policy, [group for group in groups if not group.discarded], step, clock)
-        if run.config.rollout.sync_weights:
-            with clock("sync_weights"):
-                run.engine.sync(policy.model, policy.weights())
-    return groups, facts
+                assign_advantages(group, self.config)
+
+        # 3. Get the teacher ready: it writes its hints, or waits for its server.
+        if teacher:
+            with clock("teacher"):
+                teacher.prepare(groups)
+
+        # 4. Minimise the loss. The teacher scores each micro-batch just before the student does.
+        stats = self.updater.update([group for group in groups if not group.discarded], step, clock)
+
+        # 5. In self-distillation, the teacher's weights move towards the student's.
+        if teacher:
+            with clock("teacher"):
+                teacher.after_step(policy.model, updated=stats["grad_norm"] is not None)
+            stats |= teacher.stats()
+
+        # 6. The next batch is sampled with the new weights.
+        self.rollout.update_weights(policy.model, policy.weights(), step, clock)
+        return groups, stats
+
+    def _validate(self, step: int) -> None:
+        validate(self.rollout, self.updater, self.reporter, step)
 
 
 def _is_due(step: int, every: int) -> bool:
     return every > 0 and step % every == 0
-
-
-def _describe(run: Run, policy: Policy) -> dict[str, Any]:
-    """What the metrics need to know that no step changes."""
-    return {
-        "world_size": run.cluster.size,
-        "peak_flops": peak_flops(run.cluster.device, policy.model.dtype),
-        "prompt_limit": run.inputs.chat.prompt_limit(run.config.rollout.max_new_tokens),
-    }

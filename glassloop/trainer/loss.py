@@ -1,55 +1,83 @@
-"""The objective, as pure functions.
+"""The objective: a weighted sum of terms, each of which gives a loss for every response token.
 
-A tensor has one entry for each response token of a micro-batch, sample after sample.
+To add a term, write a function like `kl_term` and list it in `loss_terms`. It gets the exact
+gradient with nothing more declared. Tensors are flat: one entry for each response token of a
+micro-batch, sample after sample.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from glassloop.configs.schema import ObjectiveConfig
+from glassloop.configs.schema import Config, ObjectiveConfig
 from glassloop.errors import UserError
-from glassloop.trajectory import MAX_LOG_RATIO
+from glassloop.trajectory import MAX_LOG_RATIO, Sample
 from glassloop.user_code import load_callable
 
 
 @dataclass(frozen=True)
 class Tokens:
-    logprobs: Tensor  # with gradient
-    entropy: Tensor  # with gradient
-    old_logprobs: Tensor  # the trainer's, before this step's updates
-    rollout_logprobs: Tensor | None  # the engine's; None if the student did not sample them
-    ref_logprobs: Tensor | None
+    """What a term can read. Only `logprobs`, `entropy` and `divergence` have a gradient."""
+
+    logprobs: Tensor  # of each sampled token, under the current weights
+    entropy: Tensor  # of the whole distribution at each token
+    old_logprobs: Tensor  # under the weights from before this step's updates
+    rollout_logprobs: Tensor | None  # the engine's; None if the student did not sample the tokens
+    ref_logprobs: Tensor | None  # the starting model's; None if no reference is loaded
     advantages: Tensor
-    mask: Tensor  # 1 where the model wrote the token
-    sample: Tensor  # the index of the token's sample
+    mask: Tensor  # 1 where the model wrote the token, and 0 on an environment's reply
+    sample: Tensor  # the number of each token's sample within the micro-batch
     num_samples: int
+    divergence: Tensor | None = None  # from the teacher, as divergence.py computes it
 
     def sequence_sum(self, values: Tensor) -> Tensor:
-        """For each token, the masked sum of `values` over its sample."""
+        """For each token, the sum of `values` over the tokens that the model wrote in its sample.
+
+        A sample is always whole. Which samples share a micro-batch is arbitrary, so a term must
+        take no statistic across samples.
+        """
         sums = values.new_zeros(self.num_samples).index_add(0, self.sample, values * self.mask)
         return sums[self.sample]
 
 
-def token_losses(tokens: Tokens, config: ObjectiveConfig) -> dict[str, Tensor]:
-    """`loss` and its parts without their coefficients, not yet weighted."""
-    policy = chosen_policy_loss(config)(tokens, config)
-    if getattr(policy, "shape", None) != tokens.mask.shape:  # a mean would broadcast in silence
-        raise UserError(
-            "objective.policy_loss must return a tensor with a loss for each token, as "
-            "tokens.logprobs has. objective.aggregation takes the mean."
-        )
-    policy = policy * importance_weights(tokens, config)
-    terms = {"pg_loss": policy, "entropy_loss": tokens.entropy}
-    loss = config.policy_weight * policy
-    if config.entropy_coef:
-        loss = loss - config.entropy_coef * tokens.entropy
-    if tokens.ref_logprobs is not None:
-        terms["kl_loss"] = kl_estimate(tokens.logprobs, tokens.ref_logprobs, config.kl_estimator)
-        loss = loss + config.kl_coef * terms["kl_loss"]
-    return terms | {"loss": loss}
+@dataclass(frozen=True)
+class Term:
+    name: str  # its mean, without the coefficient, goes into the step's stats under this name
+    coefficient: float
+    function: Callable[[Tokens, ObjectiveConfig], Tensor | None]  # None: it does not apply here
+    needs_teacher: bool = False  # whether it is averaged over only the samples that have a teacher
+    # Two optional shortcuts. At start-up, gradient_check.py turns them off if they are wrong.
+    tokenwise: bool = False  # No token's loss depends on another's, so logits are computed once.
+    needs_advantage: bool = False  # It is 0 where A = 0, so such samples skip the backward pass.
+
+
+def loss_terms(config: ObjectiveConfig) -> list[Term]:
+    built_in = not config.policy_loss  # Nothing is assumed about a user's own policy loss.
+    tokenwise = built_in and config.ratio == "token"
+    return [
+        Term(
+            "pg_loss",
+            config.policy_weight,
+            policy_term,
+            tokenwise=tokenwise,
+            needs_advantage=built_in,
+        ),
+        Term("entropy_loss", -config.entropy_coef, entropy_term, tokenwise=True),
+        Term("kl_loss", config.kl_coef, kl_term, tokenwise=True),
+        Term(
+            "distill_loss", config.distill_weight, distill_term, needs_teacher=True, tokenwise=True
+        ),
+    ]
+
+
+def policy_term(tokens: Tokens, config: ObjectiveConfig) -> Tensor:
+    loss = chosen_policy_loss(config)(tokens, config)
+    return _per_token(loss, tokens, "objective.policy_loss") * importance_weights(tokens, config)
 
 
 def chosen_policy_loss(config: ObjectiveConfig) -> Callable[[Tokens, ObjectiveConfig], Tensor]:
@@ -58,29 +86,50 @@ def chosen_policy_loss(config: ObjectiveConfig) -> Callable[[Tokens, ObjectiveCo
 
 
 def policy_loss(tokens: Tokens, config: ObjectiveConfig) -> Tensor:
-    """max(-A r, -A clip(r)), and at most -c A where A < 0."""
+    """PPO's clipped loss, max(-A r, -A clip(r)), where r is the ratio of new to old probability."""
     log_ratio = tokens.logprobs - tokens.old_logprobs
-    if config.ratio == "sequence":
+    if config.ratio == "sequence":  # GSPO takes the geometric mean of a response's ratios.
         log_ratio = tokens.sequence_sum(log_ratio) / tokens.sequence_sum(tokens.mask).clamp(min=1)
     ratio, advantages = _exp(log_ratio), tokens.advantages
     unclipped = -advantages * ratio
     clipped = -advantages * ratio.clamp(*config.ratio_bounds)
     loss = torch.where(clipped > unclipped, clipped, unclipped)
-    if config.dual_clip is not None:
+    if config.dual_clip is not None:  # Where A < 0, a large ratio would have an unbounded loss.
         loss = torch.where(advantages < 0, loss.minimum(-config.dual_clip * advantages), loss)
     return loss
 
 
-def distill_loss(divergence: Tensor, tokens: Tokens, config: ObjectiveConfig) -> Tensor:
-    """The divergence x min(r, 2) x w. Both correct for who sampled the token, and are detached."""
+def entropy_term(tokens: Tokens, config: ObjectiveConfig) -> Tensor:
+    return tokens.entropy
+
+
+def kl_term(tokens: Tokens, config: ObjectiveConfig) -> Tensor | None:
+    """An estimate of the KL divergence from the policy to the reference, by k1, k2 or k3."""
+    if tokens.ref_logprobs is None:
+        return None
+    log_ratio = tokens.ref_logprobs - tokens.logprobs
+    if config.kl_estimator == "k1":
+        return -log_ratio
+    if config.kl_estimator == "k2":
+        return log_ratio.square() / 2
+    # k3 is capped, so that one very unlikely token cannot dominate the gradient.
+    log_ratio = log_ratio.clamp(-MAX_LOG_RATIO, MAX_LOG_RATIO)
+    return (log_ratio.expm1() - log_ratio).clamp(max=10.0)
+
+
+def distill_term(tokens: Tokens, config: ObjectiveConfig) -> Tensor | None:
+    """GKD's loss: the divergence between the teacher's and the student's predictions."""
+    if tokens.divergence is None or not config.distill_weight:
+        return None
     if tokens.rollout_logprobs is None:
-        return divergence
+        return tokens.divergence
+    # Both factors correct for the weights that sampled the token, and neither has a gradient.
     ratio = _exp(tokens.logprobs.detach() - tokens.old_logprobs).clamp(max=2)
-    return divergence * ratio * importance_weights(tokens, config)
+    return tokens.divergence * ratio * importance_weights(tokens, config)
 
 
 def importance_weights(tokens: Tokens, config: ObjectiveConfig) -> Tensor:
-    """Trainer over engine probability: it corrects for the engine having drawn the samples."""
+    """The trainer's probability over the engine's, which corrects for their small mismatch."""
     if config.importance == "none" or tokens.rollout_logprobs is None:
         return torch.ones_like(tokens.mask)
     gap = tokens.old_logprobs - tokens.rollout_logprobs
@@ -91,28 +140,110 @@ def importance_weights(tokens: Tokens, config: ObjectiveConfig) -> Tensor:
     return weights * ((low <= weights) & (weights <= high))
 
 
-def kl_estimate(logprobs: Tensor, ref_logprobs: Tensor, estimator: str) -> Tensor:
-    """With u = ref - cur: k1 = -u, k2 = u^2 / 2, k3 = e^u - u - 1."""
-    u = ref_logprobs - logprobs
-    if estimator == "k1":
-        return -u
-    if estimator == "k2":
-        return u.square() / 2
-    # k3 is capped so that one token that the policy has given up cannot own the gradient.
-    u = u.clamp(-MAX_LOG_RATIO, MAX_LOG_RATIO)
-    return (u.expm1() - u).clamp(max=10.0)
+def token_weights(
+    samples: Sequence[Sample], included: Collection[Sample], config: Config
+) -> dict[Sample, np.ndarray]:
+    """Each token's weight in a term's mean. It is 0 for the samples that are not `included`.
 
-
-def sample_weights(counts: Sequence[int], aggregation: str, max_length: int) -> list[float]:
-    """The weight of each sample's tokens, given every sample's count of trained tokens.
-
-    The counts span the whole optimizer step, so no split into micro-batches or ranks matters.
+    The denominators span the whole minibatch, so the split over micro-batches and ranks does not
+    change the loss.
     """
-    if aggregation == "sequence_mean":
-        sequences = sum(count > 0 for count in counts)
-        return [1 / (sequences * count) if count else 0.0 for count in counts]
-    total = sum(counts) if aggregation == "token_mean" else len(counts) * max_length
-    return [1 / total if count else 0.0 for count in counts]
+    counts = {}
+    for sample in samples:
+        masked = config.objective.mask_truncated and sample.trajectory.unfinished
+        counts[sample] = sample.trajectory.loss_mask.sum() * (sample in included and not masked)
+    tokens, sequences = sum(counts.values()), sum(count > 0 for count in counts.values())
+    weights = {}
+    for sample, count in counts.items():
+        denominator = {
+            "token_mean": tokens,
+            "sequence_mean": sequences * count,
+            "fixed_length": len(samples) * config.rollout.response_limit(),
+        }[config.objective.aggregation]
+        weights[sample] = sample.trajectory.loss_mask * (1 / denominator if count else 0.0)
+    return weights
+
+
+class MinibatchLoss:
+    """The loss of one optimizer step. The micro-batches' shares of it add up to the whole."""
+
+    def __init__(
+        self,
+        terms: Sequence[Term],
+        config: Config,
+        samples: Sequence[Sample],
+        with_teacher: Collection[Sample] = (),
+        teacher_entropy: Mapping[Sample, np.ndarray] | None = None,
+    ) -> None:
+        self._terms, self._config = terms, config.objective
+        self.tokenwise = all(term.tokenwise for term in terms if term.coefficient)
+        distill = token_weights(samples, set(with_teacher), config)
+        if teacher_entropy and (kept := [sample for sample in samples if distill[sample].any()]):
+            # SDPO weights each token by the teacher's confidence, scaled to a mean of 1.
+            confidence = {s: np.exp(-teacher_entropy[s].astype(float)) for s in kept}
+            mean = np.concatenate([confidence[s][s.trajectory.loss_mask] for s in kept]).mean()
+            distill |= {s: distill[s] * confidence[s] / mean for s in kept}
+        # The key is a term's `needs_teacher`.
+        self._weights = {False: token_weights(samples, set(samples), config), True: distill}
+
+    def has_gradient(self, sample: Sample) -> bool:
+        return any(
+            self._weights[term.needs_teacher][sample].any()
+            for term in self._terms
+            if term.coefficient and (sample.trajectory.advantage or not term.needs_advantage)
+        )
+
+    def for_micro_batch(
+        self, samples: Sequence[Sample], device: torch.device
+    ) -> Callable[[dict[str, Tensor]], dict[str, Tensor]]:
+        """Returns a function from the model's outputs to these samples' share of each term."""
+
+        def tensor(arrays: list[Any]) -> Any:
+            if arrays[0] is None:
+                return None
+            joined = np.concatenate(arrays, dtype=np.float32)
+            return torch.from_numpy(joined).to(device, non_blocking=True)
+
+        trajectories = [sample.trajectory for sample in samples]
+        owner = np.repeat(np.arange(len(samples)), [len(s.response_ids) for s in samples])
+        old = tensor([t.tokens.get("old_logprobs") for t in trajectories])
+        weights = {key: tensor([own[s] for s in samples]) for key, own in self._weights.items()}
+        make_tokens = partial(
+            Tokens,
+            rollout_logprobs=tensor([t.rollout_logprobs for t in trajectories]),
+            ref_logprobs=tensor([t.tokens.get("ref_logprobs") for t in trajectories]),
+            advantages=tensor([np.take([t.advantage for t in trajectories], owner)]),
+            mask=tensor([t.loss_mask for t in trajectories]),
+            sample=torch.from_numpy(owner).to(device, non_blocking=True),
+            num_samples=len(samples),
+        )
+
+        def losses(outputs: dict[str, Tensor]) -> dict[str, Tensor]:
+            logprobs = outputs["logprobs"]
+            # In a step's first update the weights are still the old ones, so the ratio is 1.
+            old_logprobs = logprobs.detach() if old is None else old
+            tokens = make_tokens(
+                logprobs, outputs["entropy"], old_logprobs, divergence=outputs.get("divergence")
+            )
+            found = {"loss": logprobs.new_zeros(())}
+            for term in self._terms:
+                if (values := term.function(tokens, self._config)) is not None:
+                    weighted = _per_token(values, tokens, term.name) * weights[term.needs_teacher]
+                    found[term.name] = weighted.sum()
+                    if term.coefficient:
+                        found["loss"] = found["loss"] + term.coefficient * found[term.name]
+            return found
+
+        return losses
+
+
+def _per_token(loss: Tensor, tokens: Tokens, name: str) -> Tensor:
+    if getattr(loss, "shape", None) != tokens.mask.shape:  # A mean would broadcast with no error.
+        raise UserError(
+            f"{name} must return a tensor with a loss for each token, as tokens.logprobs has. "
+            "objective.aggregation takes the mean."
+        )
+    return loss
 
 
 def _exp(log_ratio: Tensor) -> Tensor:

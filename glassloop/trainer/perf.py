@@ -11,7 +11,8 @@ import psutil
 import torch
 
 from glassloop.clock import Clock
-from glassloop.distributed import Cluster
+from glassloop.configs.schema import TrainConfig
+from glassloop.distributed import Cluster, join_cluster
 from glassloop.trainer.model.packing import Work
 
 # Dense bfloat16 FLOP/s by NVIDIA's data sheets. The first name that matches counts.
@@ -60,6 +61,11 @@ def peak_flops(device: torch.device, dtype: torch.dtype) -> float:
     return 2 * size**3 / min(seconds)
 
 
+def machine_stats(cluster: Cluster, dtype: torch.dtype) -> dict[str, float]:
+    size = {"world_size": cluster.size, "peak_flops": peak_flops(cluster.device, dtype)}
+    return size | memory_use(cluster)
+
+
 def memory_use(cluster: Cluster) -> dict[str, float]:
     """In GiB, the most on any rank."""
     used = {"host_memory": psutil.virtual_memory().used}
@@ -71,8 +77,12 @@ def memory_use(cluster: Cluster) -> dict[str, float]:
 
 
 @contextmanager
-def profiled(path: Path, clock: Clock) -> Iterator[None]:
-    """Write a Chrome trace of the block to `path`."""
+def profiled(step: int, config: TrainConfig, folder: Path, clock: Clock) -> Iterator[None]:
+    """Write a Chrome trace of the block, if the step is one of `train.profile_steps`."""
+    if step not in config.profile_steps:
+        yield
+        return
+    path = folder / "profiles" / f"step_{step:06d}_rank{join_cluster().rank}.json.gz"
     profiler = torch.profiler.profile()
     with clock("start_profile"):
         profiler.start()

@@ -5,12 +5,11 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from glassloop.advantages import own_estimator
+from glassloop.advantages import custom_estimator
 from glassloop.configs.conflicts import doubts
 from glassloop.configs.schema import Config, RewardConfig
 from glassloop.console import Console, library_output_to
@@ -23,20 +22,19 @@ from glassloop.rollout.data.problems import load_problems
 from glassloop.rollout.data.survey import Problems
 from glassloop.rollout.engines.base import choose_engine
 from glassloop.rollout.envs.loading import (
-    Environments,
     is_users_own,
     load_environments,
     may_change_prompt,
 )
 from glassloop.rollout.rewards.grader import Grader
-from glassloop.trainer.checkpoint.resume import fixed_settings, starting_point
-from glassloop.trainer.checkpoint.state import State
+from glassloop.rollout.task import Task
+from glassloop.trainer.checkpoint.resume import Start, starting_point
 from glassloop.trajectory import Problem
 
 if TYPE_CHECKING:
     from glassloop.rollout.prompts import Prompts
-    from glassloop.rollout.tokenizer import ChatTokenizer, Prompt
-    from glassloop.trainer.teachers.checks import Served
+    from glassloop.rollout.tokenizer import ChatTokenizer
+    from glassloop.trainer.teachers.checks import CheckedTeacher
 
 log = logging.getLogger(__name__)
 
@@ -45,32 +43,25 @@ CHECKED_ANSWERS = 20_000  # of a larger set, others that the reward cannot read 
 
 
 @dataclass(frozen=True)
-class Inputs:
+class Preflight:
+    """The checked inputs, from which `setup.py` builds a run."""
+
+    task: Task
+    start: Start
+    teachers: dict[str | None, "CheckedTeacher"]
+    engine: str  # "vllm" or "transformers"
     console: Console
-    engine: str
-    chat: "ChatTokenizer"
-    grader: Grader | None
-    envs: Environments | None
-    served: "Served | None"
-    completions: str | None  # who writes those of off-policy steps: "data" or "teacher"
-    train: "Prompts"
-    eval: list["Prompt"]
-    max_len: int  # of a prompt and its response
-    checkpoint: Path | None
-    start: State
-    resuming: bool  # also where there is no checkpoint yet
-    fixed: dict[str, Any]  # what a resume of this run cannot change
 
 
 @contextmanager
-def open_inputs(config: Config, training: bool) -> Iterator[Inputs]:
-    """The quick checks come first: the later ones need seconds of imports."""
+def preflight(config: Config, training: bool) -> Iterator[Preflight]:
+    """The quick checks come first, since the later ones need seconds of imports."""
     with Console() as console, ExitStack() as stack:
         for mismatch in mismatches():
             log.warning(mismatch)
         check_sinks(config)
         _check_hooks(config)
-        checkpoint, start = starting_point(config, training)
+        start = starting_point(config, training)
         train, held_out = _problems(config, training)
         grader = None
         if config.has_reward or _needs_reward(config, training):
@@ -83,7 +74,7 @@ def open_inputs(config: Config, training: bool) -> Iterator[Inputs]:
             from glassloop.rollout.tokenizer import ChatTokenizer
             from glassloop.trainer.teachers import checks
 
-            if config.teacher.self_distill and training:
+            if training:
                 checks.check_hints(config, train)
             completions = checks.completion_source(config, train)
             engine = choose_engine(config.rollout)
@@ -93,32 +84,21 @@ def open_inputs(config: Config, training: bool) -> Iterator[Inputs]:
             eval_limit = config.eval.max_new_tokens or limit
             prompts = Prompts(chat, train, limit, "data.train")
             unseen = Prompts(chat, held_out, eval_limit, "data.eval")
-            fixed = fixed_settings(config) | {"data.train": prompts.identity}
-            start.refuse_changes(fixed, checkpoint)
-            lengths = [_lengths(config, chat, prompts, limit)]
-            lengths += [_lengths(config, chat, unseen, eval_limit)]
+            start = start.fixing({"data.train": prompts.identity})
+            lengths = (
+                _lengths(config, chat, prompts, limit),
+                _lengths(config, chat, unseen, eval_limit),
+            )
             needed, wanted = map(max, *lengths)
-            served, context = stack.enter_context(checks.checked_teacher(config, chat, needed))
-        yield Inputs(
-            console=console,
-            engine=engine,
-            chat=chat,
-            grader=grader,
-            envs=envs,
-            served=served,
-            completions=completions,
-            train=prompts,
-            eval=list(unseen),
-            max_len=min(wanted, context or wanted),
-            checkpoint=checkpoint,
-            start=start,
-            resuming=bool(config.run.resume),
-            fixed=fixed,
-        )
+            sources = {*prompts.count("source"), *unseen.count("source")}
+            teachers = checks.check_teachers(config, chat, needed, sources, training, stack)
+        max_len = min([wanted, *(t.context for t in teachers.values() if t.context)])
+        task = Task(chat, prompts, list(unseen), grader, envs, max_len, completions)
+        yield Preflight(task, start, teachers, engine, console)
 
 
 def _check_hooks(config: Config) -> None:
-    own_estimator(config)
+    custom_estimator(config)
     load_measures(config.metrics)
     load_rules(config.metrics.rules)
     if config.objective.policy_loss:
@@ -130,7 +110,7 @@ def _check_hooks(config: Config) -> None:
 def _needs_reward(config: Config, training: bool) -> bool:
     objective = config.objective
     distils = objective.distill_weight or not (training and objective.policy_weight)
-    return not (is_users_own(config.rollout.env) or (config.teacher.kind and distils))
+    return not (is_users_own(config.rollout.env) or (config.has_teacher and distils))
 
 
 def _lengths(

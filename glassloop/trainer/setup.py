@@ -1,12 +1,11 @@
-"""Setting a run up, in the order that the libraries need, and taking it down."""
+"""Builds a run from the checked inputs, in the order that the libraries need, and runs it."""
 
 import gc
 import logging
 import socket
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager
-from dataclasses import dataclass
+from contextlib import ExitStack, closing, contextmanager, nullcontext
 from pathlib import Path
 
 import numpy as np
@@ -19,11 +18,13 @@ from glassloop.errors import UserError
 from glassloop.files import replace_text
 from glassloop.metrics.reporter import Reporter
 from glassloop.metrics.splits import Categories
+from glassloop.rollout.collect import Rollout
 from glassloop.rollout.engines.base import Engine, Request, Sampling
 from glassloop.rollout.engines.lockstep import LockstepEngine
 from glassloop.rollout.engines.transformers_engine import TransformersEngine
 from glassloop.rollout.engines.vllm_engine import VllmEngine
-from glassloop.rollout.order import DataOrder
+from glassloop.rollout.task import Task
+from glassloop.trainer.checkpoint.checkpointer import Checkpointer
 from glassloop.trainer.checkpoint.folder import (
     LOCK,
     find_checkpoint,
@@ -31,77 +32,110 @@ from glassloop.trainer.checkpoint.folder import (
     make_folder,
     set_aside,
 )
+from glassloop.trainer.checkpoint.resume import Start
 from glassloop.trainer.checkpoint.signals import Signals
+from glassloop.trainer.checkpoint.store import load_checkpoint
 from glassloop.trainer.checkpoint.watchdog import watching_peers
+from glassloop.trainer.loop import Trainer
 from glassloop.trainer.model.logprob_model import load_model
 from glassloop.trainer.model.policy import Policy
 from glassloop.trainer.model.precision import compute_dtype, dtype_name
-from glassloop.trainer.preflight import Inputs
+from glassloop.trainer.preflight import Preflight
+from glassloop.trainer.teachers.loading import load_teacher
+from glassloop.trainer.update import Updater
+from glassloop.trainer.validation import validate
 
 log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
-class Run:
-    """All that sampling and validation need. Training adds a policy."""
+def execute(given: Config, checked: Preflight, training: bool) -> Path:
+    """Train, or only validate. Returns the run's folder."""
+    cluster, task, start, signals = join_cluster(), checked.task, checked.start, Signals()
+    with started(given, checked) as (config, folder, engine), ExitStack() as stack:
+        with watching_peers(cluster):
+            updater = load_models(config, checked, engine) if training or checked.teachers else None
+        stack.enter_context(signals.deferred() if training else nullcontext())
 
-    config: Config
-    folder: Path
-    cluster: Cluster
-    inputs: Inputs
-    engine: Engine
-    order: DataOrder
-    reporter: Reporter
-    signals: Signals
+        counts = task.train.count("category") + Counter(p.problem.category for p in task.eval)
+        categories = Categories(counts.elements(), config.metrics.max_categories)
+        reporter = Reporter(config, folder, task.chat, categories, checked.console)
+        if (
+            cluster.rank == 0
+        ):  # Only now that start-up has worked is anything in the folder replaced.
+            set_aside(folder, start.state)
+            replace_text(folder / "config.yaml", dump_config(config))
+            first_step = start.state.step + 1 if start.checkpoint else 0
+            stack.enter_context(reporter.writing(first_step, start.resuming))
 
-    def engine_version(self, done: int) -> int:
-        """The steps behind the engine's weights, once so many are done."""
-        return done if self.config.rollout.sync_weights else 0
+        rollout = Rollout(config, task, engine, updater.teacher if updater else None, signals.check)
+        with watching_peers(cluster), closing(rollout.scheduler):
+            if training and updater:
+                checkpointer = Checkpointer(
+                    folder, start, updater, rollout, reporter, signals.check
+                )
+                with checkpointer.saving_at_the_end():
+                    Trainer(config, rollout, updater, reporter, checkpointer).train()
+            else:
+                validate(rollout, updater, reporter, 0)
+    return folder
 
 
 @contextmanager
-def open_run(config: Config, inputs: Inputs) -> Iterator[Run]:
+def started(config: Config, checked: Preflight) -> Iterator[tuple[Config, Path, Engine]]:
+    """Claim the run's folder and start the engine. The config that it gives has no `auto` left."""
     cluster = join_cluster()
     with ExitStack() as stack:
-        folder = _claim_folder(config.run, inputs, cluster, stack)
-        config = _resolved(config, inputs.engine, cluster)
+        folder = _claim_folder(config.run, checked.start, cluster, stack)
+        config = _resolved(config, checked.engine, cluster)
         log.info(f"Writing to {folder}. The libraries' own output is in its logs/.")
         log.info(
             f"Loading {config.model.name} in {config.model.dtype} on {cluster.size} x "
-            f"{cluster.device.type}, sampling with {inputs.engine}."
+            f"{cluster.device.type}, sampling with {checked.engine}."
         )
         if problem := unusable_gpus():
             log.warning(problem)
-        order = DataOrder(len(inputs.train), config.data.shuffle, config.run.seed)
-        order.position, order.returned = inputs.start.data_position, list(inputs.start.carried)
-        counts = inputs.train.count("category") + Counter(p.problem.category for p in inputs.eval)
-        categories = Categories(counts.elements(), config.metrics.max_categories)
-        reporter = Reporter(config, folder, inputs.chat, categories, inputs.console)
-
-        stack.callback(gc.unfreeze)  # see `start_policy`
+        stack.callback(gc.unfreeze)  # `load_models` may freeze the heap.
         stack.enter_context(library_output_to(folder / "logs" / f"rank{cluster.rank}.log"))
         with watching_peers(cluster):
-            engine = stack.enter_context(closing(_start_engine(config, inputs, cluster)))
-        yield Run(config, folder, cluster, inputs, engine, order, reporter, Signals())
+            engine = stack.enter_context(closing(_start_engine(config, checked.task, cluster)))
+        yield config, folder, engine
 
 
-@contextmanager
-def recording(run: Run) -> Iterator[None]:
-    """The first rank writes results in this block. Nothing in the folder is replaced before it."""
-    with ExitStack() as stack:
-        if run.cluster.rank == 0:
-            first_step = run.inputs.start.step + 1 if run.inputs.checkpoint else 0
-            set_aside(run.folder, run.inputs.start)
-            replace_text(run.folder / "config.yaml", dump_config(run.config))
-            stack.enter_context(run.reporter.writing(first_step, run.inputs.resuming))
-        yield
+def load_models(config: Config, checked: Preflight, engine: Engine) -> Updater:
+    """The engine has started before these load, since it sizes its cache by the free memory."""
+    cluster, task, start = join_cluster(), checked.task, checked.start
+    as_loaded = _fingerprint(engine, task)
+    if config.rollout.sleep:
+        engine.sleep()
+    # The teacher comes first, since it is whole on the device until it is sharded or offloaded.
+    teacher = load_teacher(config, checked.teachers, task.chat, cluster)
+    policy = Policy(config, cluster, task.chat.tokenizer)
+    engine.sync(policy.model, policy.weights())
+    # An engine that rearranges weights as it loads them accepts a sync, and then samples nonsense.
+    if not np.abs(_fingerprint(engine, task) - as_loaded).mean() < 0.02:
+        raise UserError(
+            f"Copying this model's own weights into {checked.engine} changes its output, so it "
+            "cannot follow training. vLLM does this where it repacks or quantises weights, as "
+            "with experts on a CPU. Remove any quantisation, or set rollout.engine=transformers."
+        )
+    if start.checkpoint:
+        start.state.refuse_changes(policy.fixed, start.checkpoint)
+        load_checkpoint(policy, teacher, start.checkpoint)
+        if config.rollout.sync_weights:
+            engine.sync(policy.model, policy.weights())
+        log.info(f"Going on after step {start.state.step}, from {start.checkpoint}.")
+    # vLLM collects garbage each time that it sleeps or wakes. That skips the frozen objects.
+    if config.rollout.sleep:
+        gc.collect()
+        gc.freeze()
+    return Updater(policy, teacher)
 
 
-def _claim_folder(config: RunConfig, inputs: Inputs, cluster: Cluster, stack: ExitStack) -> Path:
+def _claim_folder(config: RunConfig, start: Start, cluster: Cluster, stack: ExitStack) -> Path:
     def claim() -> Path:
         folder = make_folder(config)
         stack.enter_context(locked(folder))
-        if find_checkpoint(config, warn=False) != inputs.checkpoint:
+        if find_checkpoint(config, warn=False) != start.checkpoint:
             raise UserError(f"Another run wrote to {folder} while this one started. Try again.")
         return folder
 
@@ -113,60 +147,31 @@ def _claim_folder(config: RunConfig, inputs: Inputs, cluster: Cluster, stack: Ex
             )
         (folder / "logs").mkdir(exist_ok=True)
 
-    cluster.gather(None)  # every rank has looked at the folder before any writes to it
+    cluster.gather(None)  # Every rank has looked at the folder before any rank writes to it.
     folder = cluster.gather_or_raise(claim if cluster.rank == 0 else Path)[0]
     cluster.gather_or_raise(join)
     return folder
 
 
-def start_policy(run: Run) -> Policy:
-    """After the engine, which sizes its cache by the memory that is free."""
-    as_loaded = _fingerprint(run)
-    if run.config.rollout.sleep:
-        run.engine.sleep()
-    policy = Policy(run.config, run.cluster, run.inputs.chat.tokenizer, run.inputs.served)
-    run.engine.sync(policy.model, policy.weights())
-    # An engine that rearranges weights as it loads them takes a sync without error, and is ruined.
-    if not np.abs(_fingerprint(run) - as_loaded).mean() < 0.02:
-        raise UserError(
-            f"Copying this model's own weights into {run.inputs.engine} changes its output, so it "
-            "cannot follow training. vLLM does this where it repacks or quantises weights, as "
-            "with experts on a CPU. Remove any quantisation, or set rollout.engine=transformers."
-        )
-    if checkpoint := run.inputs.checkpoint:
-        run.inputs.start.refuse_changes(policy.fixed, checkpoint)
-        policy.restore(checkpoint)
-        if run.config.rollout.sync_weights:
-            run.engine.sync(policy.model, policy.weights())
-        log.info(f"Going on after step {run.inputs.start.step}, from {checkpoint}.")
-    # Each time that vLLM sleeps or wakes, it collects garbage. Frozen objects are not searched.
-    if run.config.rollout.sleep:
-        gc.collect()
-        gc.freeze()
-    return policy
-
-
-def _fingerprint(run: Run) -> np.ndarray:
+def _fingerprint(engine: Engine, task: Task) -> np.ndarray:
     """The log-prob of the likeliest token after each of a prompt's first few prefixes."""
-    ids = (run.inputs.train or run.inputs.eval)[0].ids[:8].tolist() or [0]
+    ids = (task.train or task.eval)[0].ids[:8].tolist() or [0]
     for size in range(1, len(ids) + 1):
-        run.engine.submit(Request(f"check-{size}", ids[:size], Sampling(1, temperature=0), 0))
+        engine.submit(Request(f"check-{size}", ids[:size], Sampling(1, temperature=0), 0))
     found: dict[str, float] = {}
     while len(found) < len(ids):
-        found |= {completion.id: completion.logprobs[0] for completion in run.engine.poll()}
+        found |= {completion.id: completion.logprobs[0] for completion in engine.poll()}
     return np.array([found[name] for name in sorted(found)])
 
 
-def _start_engine(config: Config, inputs: Inputs, cluster: Cluster) -> Engine:
-    if inputs.engine == "vllm":
+def _start_engine(config: Config, task: Task, cluster: Cluster) -> Engine:
+    if config.rollout.engine == "vllm":
         dtype = compute_dtype(config.model, cluster.device)
-        engine = VllmEngine(config, inputs.chat.model_config, dtype, inputs.max_len)
+        engine = VllmEngine(config, task.chat.model_config, dtype, task.max_len)
         size = config.rollout.tensor_parallel
         return LockstepEngine(engine, size) if size > 1 else engine
     model = load_model(config.model, cluster.device)
-    return TransformersEngine(
-        model, inputs.chat.tokenizer, cluster.device, config.rollout.carry_over
-    )
+    return TransformersEngine(model, task.chat.tokenizer, cluster.device, config.rollout.carry_over)
 
 
 def _resolved(config: Config, engine: str, cluster: Cluster) -> Config:

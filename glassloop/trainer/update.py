@@ -1,227 +1,120 @@
-"""One step's updates to the policy: which passes run, on which samples, with what loss."""
+"""One step's update: reference and old log-probs, and then an optimizer step for each minibatch.
+
+Every rank holds all the samples and makes the same calls. `forward` and `forward_backward` share
+the work out over the ranks, and give every rank the whole result.
+"""
 
 import logging
 import math
-from collections import Counter
 from collections.abc import Sequence
-from contextlib import ExitStack
+from itertools import count
 from typing import Any
 
 import numpy as np
-import torch
 
 from glassloop.clock import Clock
-from glassloop.trainer.divergence import Comparison
-from glassloop.trainer.minibatch import Minibatch
-from glassloop.trainer.model.packing import Sample
+from glassloop.configs.schema import TrainConfig
+from glassloop.trainer.gradient_check import with_safe_shortcuts
+from glassloop.trainer.loss import MinibatchLoss, loss_terms
 from glassloop.trainer.model.policy import Policy
-from glassloop.trainer.model.rounding import rounding_differently
 from glassloop.trainer.model.runner import ForwardOutput
-from glassloop.trainer.schedule import learning_rate
-from glassloop.trainer.teachers.ema import EmaTeacher
-from glassloop.trainer.teachers.local import LocalTeacher
-from glassloop.trajectory import TEACHER_COLUMNS, Group, Trajectory
+from glassloop.trainer.teachers.base import Teacher
+from glassloop.trainer.update_stats import UpdateStats
+from glassloop.trajectory import Group, Sample
 
 log = logging.getLogger(__name__)
 
-NOISE_TOKENS = 48  # the fewest on which a step measures its rounding noise
 
+class Updater:
+    def __init__(self, policy: Policy, teacher: Teacher | None) -> None:
+        self.policy, self.teacher, self.config = policy, teacher, policy.config
+        terms = loss_terms(self.config.objective)
+        self.terms = with_safe_shortcuts(terms, self.config, policy.cluster)
 
-def update(policy: Policy, groups: Sequence[Group], step: int, clock: Clock) -> dict[str, Any]:
-    """Train on the groups, fill in each trajectory's `tokens`, and return what was measured."""
-    return _Step(policy, groups, clock).run(learning_rate(step, policy.config.train))
+    def update(self, groups: Sequence[Group], step: int, clock: Clock) -> dict[str, Any]:
+        """Train on the groups, fill in each trajectory's `tokens`, and return the step's stats."""
+        minibatches = split_into_minibatches(groups, self.config.train.updates_per_step)
+        samples = [sample for minibatch in minibatches for sample in minibatch]
+        stats = UpdateStats(self.policy, groups, samples, clock)
 
+        # The KL estimators hold only for tokens that the student sampled.
+        if self.policy.reference and groups[0].trajectories[0].on_policy:
+            with clock("ref"):
+                output = self.policy.reference.forward(samples)
+            for sample, values in output.tokens.items():
+                sample.trajectory.tokens["ref_logprobs"] = values["logprobs"]
 
-def compare_with_teacher(policy: Policy, groups: Sequence[Group]) -> None:
-    """Fill in each trajectory's `tokens`, and train nothing."""
-    step = _Step(policy, groups, Clock(policy.cluster))
-    with step.teacher_at_hand():
-        step.score(step.samples, None, learn=False, compare=True)
+        # The first minibatch is trained with the old weights, so it needs no pass of its own here.
+        if later := samples[len(minibatches[0]) :]:
+            with clock("old_log_prob"):
+                output = self.policy.forward(later)
+            store_tokens(output)
+            stats.add_pass(output)
 
+        lr = learning_rate(step, self.config.train)
+        for minibatch in minibatches:
+            self._train_on(minibatch, lr, stats, clock)
+        return stats.summary(lr)
 
-class _Step:
-    """The passes of one step. Every rank holds all its samples and decides alike."""
+    def _train_on(self, samples: list[Sample], lr: float, stats: UpdateStats, clock: Clock) -> None:
+        policy, teacher = self.policy, self.teacher
+        with_teacher = [sample for sample in samples if teacher and teacher.teacher_for(sample)]
+        teacher_entropy = None
+        if teacher and self.config.objective.entropy_weighting:
+            with clock("teacher"):
+                teacher_entropy = teacher.entropies(with_teacher)
+        loss = MinibatchLoss(self.terms, self.config, samples, with_teacher, teacher_entropy)
 
-    def __init__(self, policy: Policy, groups: Sequence[Group], clock: Clock) -> None:
-        self.policy, self.config, self.clock = policy, policy.config, clock
-        self.trajectories: list[Trajectory] = []
-        self.minibatches: list[list[Sample]] = []
-        for numbers in np.array_split(np.arange(len(groups)), self.config.train.updates_per_step):
-            self.minibatches.append([])
-            for group in (groups[number] for number in numbers):
-                for t in group.trajectories:
-                    ids = group.prompt_of(t), t.response_ids, t.hint.prompt_ids if t.hint else None
-                    if len(t.response_ids):  # an episode can fail before its first turn
-                        sample = Sample(len(self.trajectories), group.group_id, *ids, t.opinion)
-                        self.minibatches[-1].append(sample)
-                    self.trajectories.append(t)
-        self.samples = [sample for minibatch in self.minibatches for sample in minibatch]
-        kind = self.config.teacher.kind
-        self.taught = {
-            s.index for s in self.samples if kind and (kind != "self" or s.hint_ids is not None)
-        }
-        self.ranks = np.zeros(len(self.trajectories), int)
-        self.totals: Counter[str] = Counter(skipped_updates=0, nonfinite_updates=0)
-        self.grad_norms: list[float] = []
+        # Samples with no gradient get only a forward pass, for the metrics.
+        if skipped := [sample for sample in samples if not loss.has_gradient(sample)]:
+            with clock("old_log_prob"):
+                output = policy.forward(skipped, loss, teacher)
+            store_tokens(output)
+            stats.add_pass(output)
+        trained = [sample for sample in samples if loss.has_gradient(sample)]
+        if not trained:  # An optimizer step would still move the weights, by momentum and decay.
+            stats.add_skipped_update()
+            return
 
-    def run(self, lr: float) -> dict[str, Any]:
-        policy, updates = self.policy, len(self.minibatches)
-        losses = Counter({"distill_loss": 0} if self.config.objective.distill_weight else {})
-        rerounded = self._rerounded()
-        with self.teacher_at_hand():
-            # The estimators of the KL hold only for tokens that the student sampled.
-            if policy.reference is not None and self.trajectories[0].on_policy:
-                with self.clock("ref"):
-                    scores = policy.passes.run(policy.reference, self.samples)
-                for index, found in scores.tokens.items():
-                    self.trajectories[index].tokens["ref_logprobs"] = found["logprobs"]
-            # The first minibatch needs no such pass: its `old` is its `cur`, detached.
-            self.score(self.samples[len(self.minibatches[0]) :], None, learn=False, compare=False)
-            for minibatch in self.minibatches:
-                losses.update(self._update(minibatch, lr))
-        if isinstance(policy.teacher, EmaTeacher) and self.grad_norms:
-            with self.clock("teacher"):
-                policy.teacher.follow(policy.model)
-        return {
-            **self.totals,
-            **{name: total / updates for name, total in losses.items()},
-            "grad_norm": np.mean(self.grad_norms) if self.grad_norms else None,
-            "update_kl": self._update_kl(),
-            "rounding_noise": self._rounding_noise(rerounded),
-            "update_survival": policy.survival.measure(),
-            "loss_scale": policy.zero.loss_scale if policy.zero.scales_loss else None,
-            "lr": [lr] * policy.zero.parameter_groups,
-            "ranks": self.ranks,
-        }
-
-    def teacher_at_hand(self) -> ExitStack:
-        stack = ExitStack()
-        if self.policy.teacher:
-            with self.clock("teacher"):
-                stack.enter_context(self.policy.teacher.attending(self.samples))
-        return stack
-
-    def _update(self, samples: list[Sample], lr: float) -> Counter[str]:
-        """One optimizer step. Returns its losses."""
-        teacher, entropies = self.policy.teacher, None
-        if self.config.objective.entropy_weighting and isinstance(teacher, LocalTeacher):
-            with self.clock("teacher"):
-                entropies = teacher.entropies([s for s in samples if s.index in self.taught])
-        members = {sample.index: self.trajectories[sample.index] for sample in samples}
-        minibatch = Minibatch(self.config, members, self.taught, entropies)
-
-        learning = [sample for sample in samples if minibatch.learns_from(sample.index)]
-        silent = [sample for sample in samples if not minibatch.learns_from(sample.index)]
-        losses: Counter[str] = Counter()
-        for taught in (False, True):
-            part = [sample for sample in silent if (sample.index in self.taught) == taught]
-            losses.update(self.score(part, minibatch, learn=False, compare=taught).losses)
-        if not learning:  # AdamW would still move the weights, by momentum and decay
-            self.totals["skipped_updates"] += 1
-            self.grad_norms.append(0.0)
-            return losses
-
-        learnt, norm = self._learn(learning, minibatch, lr)
-        losses.update(learnt)
-        if norm is None:
+        with clock("update_actor"):
+            while True:
+                output = policy.forward_backward(trained, loss, teacher)
+                grad_norm = policy.zero.step(lr)  # This clips the gradient and applies AdamW.
+                # After an overflow in float16, the same samples are tried at a lower loss scale.
+                if grad_norm is not None or not policy.zero.lower_loss_scale(output.losses["loss"]):
+                    break
+        if grad_norm is None:
             log.warning("The gradient was not finite, so this update was skipped.")
-            self.totals["nonfinite_updates"] += 1
-        else:
-            self.grad_norms.append(norm)
-        return losses
+        store_tokens(output)
+        stats.add_update(output, grad_norm)
 
-    def _learn(
-        self, samples: list[Sample], minibatch: Minibatch, lr: float
-    ) -> tuple[Counter[str], float | None]:
-        """The losses and the gradient's norm, which is None if the update had to be skipped.
 
-        Samples cost far more than a pass, so one that overflows float16 is repeated at a lower
-        loss scale, and not dropped.
-        """
-        zero, taught = self.policy.zero, any(sample.index in self.taught for sample in samples)
-        first_scale, totals = zero.loss_scale, self.totals
-        while True:
-            scale, self.totals = zero.loss_scale, totals.copy()  # only the last pass is counted
-            losses = self.score(samples, minibatch, learn=True, compare=taught).losses
-            with self.clock("update_actor"):
-                norm = zero.step(lr)
-            if norm is not None:
-                return losses, norm
-            if scale == 1 or not math.isfinite(losses["loss"]):
-                zero.set_loss_scale(first_scale)  # the scale was not the cause
-                return losses, None
-            zero.set_loss_scale(max(scale / 4, 1))
+def split_into_minibatches(groups: Sequence[Group], parts: int) -> list[list[Sample]]:
+    """A group stays whole. An episode that failed before its first token is left out."""
+    indices, minibatches = count(), []
+    for numbers in np.array_split(np.arange(len(groups)), parts):
+        samples = [
+            Sample(next(indices), group.group_id, group.prompt_of(t), t.response_ids, t)
+            for group in (groups[number] for number in numbers)
+            for t in group.trajectories
+        ]
+        minibatches.append([sample for sample in samples if len(sample.response_ids)])
+    return minibatches
 
-    def score(
-        self, samples: list[Sample], minibatch: Minibatch | None, learn: bool, compare: bool
-    ) -> ForwardOutput:
-        if not samples:
-            return ForwardOutput()
-        zero, teacher = self.policy.zero, self.policy.teacher if compare else None
 
-        def comparison(members: list[Sample]) -> Comparison:
-            assert teacher
-            return Comparison(
-                teacher.opinion(members), self.config.objective, self.config.overlap_k
-            )
+def store_tokens(output: ForwardOutput) -> None:
+    """A sample's first pass in a step comes before any update, so it gives the old values."""
+    for sample, values in output.tokens.items():
+        tokens = sample.trajectory.tokens
+        tokens.setdefault("old_logprobs", values["logprobs"])
+        tokens.setdefault("entropy", values["entropy"])
+        tokens |= {name: array for name, array in values.items() if name != "entropy"}
 
-        with self.clock("update_actor" if learn else "old_log_prob"):
-            scores = self.policy.passes.run(
-                zero, samples, minibatch, zero if learn else None, comparison if teacher else None
-            )
-        for index, found in scores.tokens.items():
-            tokens = self.trajectories[index].tokens
-            tokens["logprobs"] = found["logprobs"]
-            tokens.setdefault("old_logprobs", found["logprobs"])
-            tokens.setdefault("entropy", found["entropy"])
-            if teacher and index in self.taught:
-                tokens |= {name: found[name] for name in TEACHER_COLUMNS}
-            self.ranks[index] = scores.rank[index]
-        flops = self.policy.flops(scores.work)
-        flops += flops + self.policy.trained_flops(scores.work) if learn else 0
-        flops += teacher.flops(scores.work) if teacher else 0
-        self.totals["training_flops" if learn else "scoring_flops"] += flops
-        if minibatch:  # each sample is in one such pass
-            work = scores.work
-            self.totals.update(fed_tokens=work.fed, unshared_tokens=work.unshared)
-            self.totals.update(skipped_tokens=0 if learn else work.fed)
-        return scores
 
-    def _update_kl(self) -> float | None:
-        """How far the step moved the policy: the mean k3 from `old`, on a few samples."""
-        count = self.config.metrics.update_kl_samples
-        count = min(max(1, len(self.samples) // 64) if count is None else count, len(self.samples))
-        if not count:
-            return None
-        if not any(self.grad_norms):
-            return 0.0
-        with self.clock("update_kl"):
-            u = self._from_old(self._score_some(count))
-        return float(np.mean(np.expm1(u) - u))
-
-    def _rerounded(self) -> ForwardOutput | None:
-        """In 16 bits, a few samples' log-probs with other rounding errors than `old` will have."""
-        if self.policy.model.dtype == torch.float32 or not self.samples:
-            return None
-        length = np.mean([len(sample.response_ids) for sample in self.samples])
-        count = max(len(self.samples) // 64, math.ceil(NOISE_TOKENS / length))
-        with self.clock("rounding_noise"), rounding_differently(self.policy.model):
-            return self._score_some(min(count, len(self.samples)))
-
-    def _rounding_noise(self, rerounded: ForwardOutput | None) -> float | None:
-        if rerounded:
-            return float(np.abs(self._from_old(rerounded)).mean())
-        return 0.0 if self.samples else None
-
-    def _score_some(self, count: int) -> ForwardOutput:
-        """Evenly spaced samples."""
-        chosen = [self.samples[i * len(self.samples) // count] for i in range(count)]
-        return self.policy.passes.run(self.policy.zero, chosen)
-
-    def _from_old(self, scores: ForwardOutput) -> np.ndarray:
-        """These log-probs minus `old`, on the tokens that the model wrote."""
-        moves = []
-        for index, found in scores.tokens.items():
-            t = self.trajectories[index]
-            moves.append((found["logprobs"] - t.tokens["old_logprobs"])[t.loss_mask])
-        return np.concatenate(moves, dtype=np.float64)
+def learning_rate(step: int, config: TrainConfig) -> float:
+    """Steps count from 1. Neither the first step nor the last has a rate of 0."""
+    if step <= config.warmup_steps:
+        return config.lr * step / config.warmup_steps
+    done = (step - config.warmup_steps - 1) / (config.steps - config.warmup_steps)
+    share = {"constant": 1.0, "linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2}
+    return config.lr * (config.min_lr_ratio + (1 - config.min_lr_ratio) * share[config.schedule])

@@ -1,51 +1,31 @@
 """Validation: the held-out prompts are sampled, graded and compared with any teacher."""
 
-from contextlib import closing
-
 from glassloop.clock import Clock
-from glassloop.rollout.collect import scored
-from glassloop.rollout.engines.base import Sampling
-from glassloop.rollout.scheduler import GroupScheduler
+from glassloop.distributed import join_cluster
+from glassloop.metrics.reporter import Reporter
+from glassloop.rollout.collect import Rollout
 from glassloop.trainer.model.policy import Policy
-from glassloop.trainer.setup import Run
 from glassloop.trainer.teachers.base import Teacher
-from glassloop.trainer.update import compare_with_teacher
+from glassloop.trainer.update import Updater, split_into_minibatches, store_tokens
 from glassloop.trajectory import Group
 
 
-def validate(run: Run, policy: Policy | None, step: int) -> None:
-    if not run.inputs.eval:
-        return
-    clock = Clock(run.cluster)
+def validate(rollout: Rollout, updater: Updater | None, reporter: Reporter, step: int) -> None:
+    clock = Clock(join_cluster())
     with clock("testing"):
-        groups = _groups(run, policy.teacher if policy else None, step)
-        # Self-distillation's teacher differs from the student by its hints, and these have none.
-        if policy and policy.teacher and not run.config.teacher.self_distill:
-            if run.config.rollout.sleep:
-                run.engine.sleep()
-            compare_with_teacher(policy, groups)
-            if run.config.rollout.sleep:
-                run.engine.sync(policy.model, policy.weights())
-    run.reporter.validation(step, groups, clock.seconds)
+        groups = rollout.validation_batch(step)
+        if not groups:
+            return
+        # Held-out prompts have no hints, and without one such a teacher has nothing to add.
+        if updater and updater.teacher and not updater.teacher.uses_hints:
+            with rollout.asleep(updater.policy.model, updater.policy.weights()):
+                compare_with_teacher(updater.policy, updater.teacher, groups)
+    reporter.validation(step, groups, clock.seconds)
 
 
-def _groups(run: Run, teacher: Teacher | None, step: int) -> list[Group]:
-    rollout, settings = run.config.rollout, run.config.eval
-    temperature = settings.temperature
-    if temperature is None:
-        temperature = rollout.temperature if settings.samples_per_prompt > 1 else 0.0
-    sampling = Sampling(
-        settings.max_new_tokens or rollout.max_new_tokens,
-        temperature,
-        settings.top_p,
-        stop=tuple(rollout.stop),
-        stop_ids=run.inputs.chat.stop_ids,
-    )
-    prompts = {f"eval-{step}-{number}": prompt for number, prompt in enumerate(run.inputs.eval)}
-    with closing(GroupScheduler(run, sampling, settings.samples_per_prompt, teacher)) as pool:
-        version, clock = run.engine_version(step), Clock(run.cluster)
-        groups = scored(run, pool.take(prompts, len(prompts), version, clock))
-    for group in groups:
-        for trajectory in group.trajectories:
-            trajectory.reward = trajectory.grade.score  # penalties shape training alone
-    return groups
+def compare_with_teacher(policy: Policy, teacher: Teacher, groups: list[Group]) -> None:
+    """Fill in each trajectory's `tokens`, and train nothing."""
+    teacher.prepare(groups)
+    (samples,) = split_into_minibatches(groups, 1)
+    store_tokens(policy.forward(samples, teacher=teacher))
+    teacher.after_step(policy.model, updated=False)

@@ -17,8 +17,8 @@ from glassloop.trainer.check.verdict import Verdict
 from glassloop.trainer.check.worst_step import WorstStep
 from glassloop.trainer.checkpoint.shortage import explaining_shortages
 from glassloop.trainer.checkpoint.watchdog import watching_peers
-from glassloop.trainer.preflight import Inputs, open_inputs
-from glassloop.trainer.setup import open_run, start_policy
+from glassloop.trainer.preflight import Preflight, preflight
+from glassloop.trainer.setup import load_models, started
 
 _OTHER_ENGINE = "rollout.engine=transformers"
 ADVICE = {
@@ -57,24 +57,24 @@ class Checklist:
         config = self._config = config.model_copy(deep=True)
         config.run.dir, config.run.resume = str(self._folder / "run"), False
         cluster = self._cluster
-        with suppress(_Stopped), open_inputs(config, True) as inputs, ExitStack() as stack:
+        with suppress(_Stopped), preflight(config, True) as checked, ExitStack() as stack:
             self._check("device", partial(machine.check_device, cluster))
             self._check("collectives", partial(machine.check_collectives, cluster))
             if tiny:  # a config that needs the sandbox has tried it already
                 self._check("sandbox", partial(machine.check_sandbox, config.sandbox, cluster))
-            self._check("start", partial(measure, cluster, partial(self._start, inputs, stack)))
+            self._check("start", partial(measure, cluster, partial(self._start, checked, stack)))
             if tiny:
                 self._check_tiny_run()
             else:
                 self._check_worst_step()
 
-    def _start(self, inputs: Inputs, stack: ExitStack) -> str:
-        run = stack.enter_context(open_run(self._config, inputs))
-        stack.enter_context(watching_peers(run.cluster))
-        self._trial = Trial(run, start_policy(run))
+    def _start(self, checked: Preflight, stack: ExitStack) -> str:
+        config, folder, running = stack.enter_context(started(self._config, checked))
+        stack.enter_context(watching_peers(self._cluster))
+        self._trial = Trial(checked.task, folder, running, load_models(config, checked, running))
         return (
-            f"{inputs.engine} samples in {run.config.model.dtype}, and ZeRO "
-            f"{run.config.train.zero_stage} trains on the {self._trial.policy.route_note}."
+            f"{checked.engine} samples in {config.model.dtype}, and ZeRO "
+            f"{config.train.zero_stage} trains on the {self._trial.policy.route_note}."
         )
 
     def _check_tiny_run(self) -> None:
@@ -88,12 +88,12 @@ class Checklist:
         self._check("checkpoint", partial(training.check_checkpoint, trial))
 
     def _check_worst_step(self) -> None:
-        trial, train = self._trial, self._trial.run.config.train
+        trial, train = self._trial, self._trial.config.train
         train.lr, train.warmup_steps, train.schedule = 1e-4, 0, "constant"
         self._check("sync", partial(engine.check_sync, trial, asleep=self._config.rollout.sleep))
         step = WorstStep(trial)
         phases = {"worst_sampling": step.sample}
-        if trial.run.inputs.completions == "teacher" and self._config.teacher.kind == "local":
+        if trial.task.completions == "teacher":
             phases["worst_teacher_sampling"] = step.sample_from_teacher
         phases |= {"worst_update": step.update, "worst_sync": step.sync}
         if train.save_every:

@@ -8,8 +8,9 @@ from glassloop.errors import UserError
 from glassloop.rollout.engines.base import ABORTED
 from glassloop.trainer.check.trial import Trial
 from glassloop.trainer.check.verdict import Verdict
-from glassloop.trainer.model.packing import Sample
+from glassloop.trainer.loss import Term, policy_term
 from glassloop.trainer.model.rounding import rounding_differently
+from glassloop.trainer.update import split_into_minibatches
 from glassloop.trajectory import Group
 
 LEAST_LIMIT = 3e-3  # of a gap in log-prob. Below it, kernels differ by more than their rounding.
@@ -27,16 +28,17 @@ def check_sync(trial: Trial, asleep: bool = False) -> Verdict:
         return Verdict(False, f"Before any update, {_gap_text(gap, limit)}")
     if asleep:
         trial.sleep()
-    config = trial.run.config
-    own = config.train.lr, config.objective.policy_weight
-    config.objective.policy_weight = 1  # a teacher that equals its student would move nothing
+    config = trial.config
+    own = config.train.lr, trial.updater.terms
+    # The policy loss is added, since a teacher that equals its student would move nothing.
+    trial.updater.terms = [*own[1], Term("check", 1.0, policy_term)]
     for _ in range(MAX_UPDATES):
         trial.update(groups)
         stale, limit = _compare(trial, groups)
         if not stale <= 4 * limit:
             break
         config.train.lr *= 3
-    config.train.lr, config.objective.policy_weight = own
+    config.train.lr, trial.updater.terms = own
     trial.sync()
     if not stale > 4 * limit:
         raise UserError(
@@ -50,8 +52,8 @@ def check_sync(trial: Trial, asleep: bool = False) -> Verdict:
 
 def check_abort(trial: Trial) -> Verdict:
     """A long request is aborted as a short one ends, and a sync follows at once, as in a step."""
-    engine, prompt = trial.run.engine, _prompt(trial)
-    longest = trial.run.config.rollout.max_new_tokens
+    engine, prompt = trial.engine, _prompt(trial)
+    longest = trial.config.rollout.max_new_tokens
     short, long = trial.request(prompt, longest // 2), trial.request(prompt, longest)
     engine.submit(short)
     engine.submit(long)
@@ -60,8 +62,8 @@ def check_abort(trial: Trial) -> Verdict:
     aborted = engine.abort([long.id])
     trial.sleep()
     trial.sync()
-    cut = [completion for share in trial.run.cluster.gather(aborted) for completion in share]
-    if len(cut) != trial.run.cluster.size or not all(
+    cut = [completion for share in trial.cluster.gather(aborted) for completion in share]
+    if len(cut) != trial.cluster.size or not all(
         c.finish_reason == ABORTED and 0 < len(c.token_ids) == len(c.logprobs) < longest
         for c in cut
     ):
@@ -72,29 +74,26 @@ def check_abort(trial: Trial) -> Verdict:
 
 
 def _prompt(trial: Trial) -> np.ndarray:
-    return trial.prompt(min(trial.run.inputs.train.longest, 128))
+    return trial.prompt(min(trial.task.train.longest, 128))
 
 
 def _sample(trial: Trial) -> list[Group]:
     """A group from each engine."""
-    length = min(trial.run.config.rollout.max_new_tokens, 32)
+    length = min(trial.config.rollout.max_new_tokens, 32)
     return trial.sample([_prompt(trial)] * trial.engines, [length] * 4)
 
 
 def _compare(trial: Trial, groups: Sequence[Group]) -> tuple[float, float]:
     """The worst group's mean gap between the two sides, and the most that rounding explains."""
     policy = trial.policy
-    members = [(group, t) for group in groups for t in group.trajectories]
-    samples = [
-        Sample(index, group.group_id, group.prompt_ids, t.response_ids)
-        for index, (group, t) in enumerate(members)
-    ]
-    scores = policy.passes.run(policy.zero, samples).tokens
+    (samples,) = split_into_minibatches(groups, 1)
+    scores = policy.forward(samples).tokens
     with rounding_differently(policy.model):
-        again = policy.passes.run(policy.zero, samples).tokens
+        again = policy.forward(samples).tokens
     gaps: dict[str, list[np.ndarray]] = {}
-    for index, (group, t) in enumerate(members):
-        gaps.setdefault(group.group_id, []).append(scores[index]["logprobs"] - t.rollout_logprobs)
+    for sample in samples:
+        gap = scores[sample]["logprobs"] - sample.trajectory.rollout_logprobs
+        gaps.setdefault(sample.group_id, []).append(gap)
     worst = np.max([np.abs(np.concatenate(own)).mean() for own in gaps.values()])
     noise = np.concatenate([again[i]["logprobs"] - scores[i]["logprobs"] for i in scores])
     return float(worst), max(3 * float(np.abs(noise).mean()), LEAST_LIMIT)

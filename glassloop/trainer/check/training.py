@@ -20,13 +20,13 @@ TOLERANCE = {torch.float32: 1e-3, torch.float16: 0.01, torch.bfloat16: 0.06}
 
 def check_gradient(trial: Trial) -> Verdict:
     """It must be the first update, in which AdamW moves a weight by lr g / (|g| + eps)."""
-    groups, train = _sample(trial), trial.run.config.train
+    groups, train = _sample(trial), trial.config.train
     before = _masters(trial)
     trial.update(groups)
     moves = (_flat(before) - _flat(_masters(trial))) / train.lr
     trial.sync()
     found = train.eps * moves / (1 - moves.abs())
-    error = _error(found, plain_gradient(trial.run.config, before, groups))
+    error = _error(found, plain_gradient(trial.config, before, groups))
     limit = TOLERANCE[trial.policy.model.dtype]
     return Verdict(
         error <= limit,
@@ -66,7 +66,7 @@ def check_checkpoint(trial: Trial) -> Verdict:
     groups, saved, folder = _sample(trial), _masters(trial), trial.save()
     trial.update(groups)
     first = _flat(_masters(trial)) - _flat(saved)
-    trial.policy.restore(folder)
+    trial.policy.zero.load(folder)
     restored = _flat(_masters(trial))
     trial.update(groups)
     error = _error(_flat(_masters(trial)) - restored, first)
@@ -87,8 +87,8 @@ def check_checkpoint(trial: Trial) -> Verdict:
 
 def _sample(trial: Trial) -> list[Group]:
     """Uneven lengths, in groups that do not divide over several ranks."""
-    longest = trial.run.inputs.train.longest
-    prompts = [trial.prompt(longest - 7 * (i % 4)) for i in range(2 * trial.run.cluster.size + 1)]
+    longest = trial.task.train.longest
+    prompts = [trial.prompt(longest - 7 * (i % 4)) for i in range(2 * trial.cluster.size + 1)]
     return trial.sample(prompts, [90, 41, 1, 67])
 
 

@@ -2,45 +2,51 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import count
+from itertools import count, cycle
 from pathlib import Path
 
 import numpy as np
 
 from glassloop.clock import Clock
-from glassloop.rollout.engines.base import Completion, Generator, Request, Sampling
+from glassloop.rollout.engines.base import Completion, Engine, Generator, Request, Sampling
+from glassloop.rollout.task import Task
 from glassloop.trainer.checkpoint.state import State
 from glassloop.trainer.checkpoint.store import save_checkpoint
-from glassloop.trainer.model.policy import Policy
-from glassloop.trainer.setup import Run
-from glassloop.trainer.update import update
+from glassloop.trainer.update import Updater
 from glassloop.trajectory import Group, Hint, Trajectory
 
 
 @dataclass
 class Trial:
-    run: Run
-    policy: Policy
+    task: Task
+    folder: Path
+    engine: Engine
+    updater: Updater
 
     def __post_init__(self) -> None:
-        team = self.run.config.rollout.tensor_parallel
-        self.engines, self._engine = self.run.cluster.size // team, self.run.cluster.rank // team
+        self.policy, self.teacher = self.updater.policy, self.updater.teacher
+        self.config, self.cluster = self.policy.config, self.policy.cluster
+        team = self.config.rollout.tensor_parallel
+        self.engines, self._engine = self.cluster.size // team, self.cluster.rank // team
         self._seeds = count()
+        # The groups take turns among the sources, so that each source's teacher is tried.
+        self.problems = list(self.task.train.first_of_each_source())
+        self._next_problem = cycle(self.problems).__next__
 
     def prompt(self, length: int) -> np.ndarray:
         """The data's first prompt, cut or repeated to this length."""
-        return np.resize(self.run.inputs.train[0].ids, length)
+        return np.resize(self.task.train[0].ids, length)
 
     def request(self, prompt: np.ndarray, tokens: int) -> Request:
         """Nothing stops it before its limit."""
-        seed, sampling = next(self._seeds), Sampling(tokens, self.run.config.rollout.temperature)
+        seed, sampling = next(self._seeds), Sampling(tokens, self.config.rollout.temperature)
         return Request(f"trial-{seed}", prompt.tolist(), sampling, seed)
 
     def sample(
         self, prompts: Sequence[np.ndarray], lengths: Sequence[int], writer: Generator | None = None
     ) -> list[Group]:
         """A group for each prompt, with a response of each length. The engines take turns."""
-        engine = writer or self.run.engine
+        engine = writer or self.engine
         groups = [[self.request(prompt, length) for length in lengths] for prompt in prompts]
         mine = [request for group in groups[self._engine :: self.engines] for request in group]
         for request in mine:
@@ -48,7 +54,7 @@ class Trial:
         done: dict[str, Completion] = {}
         while len(done) < len(mine):
             done |= {completion.id: completion for completion in engine.poll()}
-        for share in self.run.cluster.gather(done):
+        for share in self.cluster.gather(done):
             done = done | share
         return [
             self.group(prompt, [done[request.id] for request in requests])
@@ -57,7 +63,7 @@ class Trial:
 
     def group(self, prompt: np.ndarray, completions: Sequence[Completion]) -> Group:
         """Every response has an advantage, so that none skips the backward pass."""
-        hint = Hint(prompt[::-1], True, False) if self.run.config.teacher.self_distill else None
+        hint = Hint(prompt[::-1], True, False)  # Only a teacher that uses hints reads it.
         trajectories = [
             Trajectory(
                 repetition_id=number,
@@ -72,25 +78,28 @@ class Trial:
             )
             for number, completion in enumerate(completions)
         ]
-        name = f"group-{next(self._seeds)}"
-        return Group(name, self.run.inputs.train[0].problem, prompt, trajectories)
+        return Group(f"group-{next(self._seeds)}", self._next_problem(), prompt, trajectories)
 
     def update(self, groups: Sequence[Group]) -> None:
-        for trajectory in (t for group in groups for t in group.trajectories):
-            trajectory.tokens = {}
-        update(self.policy, groups, 1, Clock(self.run.cluster))
+        hints = [(t, t.hint) for group in groups for t in group.trajectories]
+        if self.teacher:
+            self.teacher.prepare(groups)
+        for trajectory, hint in hints:  # The trial's own hints replace any that the teacher wrote.
+            trajectory.tokens, trajectory.hint = {}, hint
+        self.updater.update(groups, 1, Clock(self.cluster))
+        if self.teacher:
+            self.teacher.after_step(self.policy.model, updated=True)
 
     def save(self) -> Path:
         """Write the run's only checkpoint, and return its folder."""
-        run = self.run
-        state = State(1, 0, run.cluster.size, run.config.train.zero_stage)
-        save_checkpoint(self.policy, run.inputs.chat.tokenizer, state, run.folder)
-        return next((run.folder / "checkpoints").glob("step_*"))
+        state = State(1, 0, self.cluster.size, self.config.train.zero_stage)
+        save_checkpoint(self.policy, self.teacher, state, self.folder)
+        return next((self.folder / "checkpoints").glob("step_*"))
 
     def sleep(self) -> None:
-        if self.run.config.rollout.sleep:
-            self.run.engine.sleep()
+        if self.config.rollout.sleep:
+            self.engine.sleep()
 
     def sync(self) -> None:
-        if self.run.config.rollout.sync_weights:
-            self.run.engine.sync(self.policy.model, self.policy.weights())
+        if self.config.rollout.sync_weights:
+            self.engine.sync(self.policy.model, self.policy.weights())

@@ -16,11 +16,11 @@ class WorstStep:
     """
 
     def __init__(self, trial: Trial) -> None:
-        self._trial, self._config, inputs = trial, trial.run.config, trial.run.inputs
+        self._trial, self._config, task = trial, trial.config, trial.task
         rollout = self._config.rollout
-        self._response = min(rollout.response_limit(), inputs.max_len - inputs.train.longest)
+        self._response = min(rollout.response_limit(), task.max_len - task.train.longest)
         # An environment may lengthen the prompt, as far as the engine's context goes.
-        self._prompt = inputs.max_len - self._response if rollout.env else inputs.train.longest
+        self._prompt = task.max_len - self._response if rollout.env else task.train.longest
         self._groups: list[Group] = []
 
     def sample(self) -> str:
@@ -33,16 +33,16 @@ class WorstStep:
         )
 
     def sample_from_teacher(self) -> str:
-        assert self._trial.policy.teacher
+        assert self._trial.teacher
         self._trial.sleep()
-        with self._trial.policy.teacher.writing() as writer:
-            self._trial.sample(self._prompts(), self._lengths(), writer)
+        for engine, _ in self._trial.teacher.engines({p.source: p for p in self._trial.problems}):
+            self._trial.sample(self._prompts(), self._lengths(), engine)
         return "The teacher wrote the responses of an off-policy step."
 
     def update(self) -> str:
         groups = [*self._groups, *self._full_micro_batches()]
-        if self._config.teacher.self_distill:
-            room = (self._trial.run.inputs.chat.context or np.inf) - self._response
+        if self._trial.teacher and self._trial.teacher.uses_hints:
+            room = (self._trial.task.chat.context or np.inf) - self._response
             hint = self._trial.prompt(int(min(self._config.teacher.max_prompt_tokens, room)))
             for trajectory in self._groups[0].trajectories:
                 trajectory.hint = Hint(hint, True, False)
@@ -57,14 +57,14 @@ class WorstStep:
     def save(self) -> str:
         folder = self._trial.save()
         size = sum(path.stat().st_size for path in folder.rglob("*"))
-        self._trial.run.cluster.gather(None)
+        self._trial.cluster.gather(None)
         shutil.rmtree(folder, ignore_errors=True)
         return f"It wrote a checkpoint of {size / 2**30:.1f} GiB, and removed it."
 
     def _prompts(self, spare: int = 0) -> list[np.ndarray]:
         """Each starts with other tokens, so that the engine can share no keys between groups."""
         prompt, count = self._trial.prompt(self._prompt), self._config.rollout.prompts_per_step
-        rng, width = np.random.default_rng(0), len(self._trial.run.inputs.chat.tokenizer)
+        rng, width = np.random.default_rng(0), len(self._trial.task.chat.tokenizer)
         return [np.append(rng.integers(width), prompt[1:]) for _ in range(count + spare)]
 
     def _lengths(self) -> list[int]:
@@ -72,7 +72,7 @@ class WorstStep:
 
     def _full_micro_batches(self) -> list[Group]:
         """Shorter samples can fill a micro-batch better than the longest, so each rank gets one."""
-        rollout, ranks = self._config.rollout, self._trial.run.cluster.size
+        rollout, ranks = self._config.rollout, self._trial.cluster.size
         samples = -(-rollout.prompts_per_step // ranks) * rollout.samples_per_prompt
         room = min(self._config.train.micro_batch_tokens, samples * self._response)
         count = -(-room // self._response)

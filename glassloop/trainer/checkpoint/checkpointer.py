@@ -1,89 +1,128 @@
-"""The last whole step: saving it, and ending the run on it."""
+"""Keeps track of the last completed step, saves it, and ends the run on it when that is needed."""
 
 import logging
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any, NoReturn
+from pathlib import Path
+from typing import Any
 
 from glassloop.clock import Clock
 from glassloop.errors import Halt, UserError
-from glassloop.rollout.collect import Collector, stored_rollouts
+from glassloop.metrics.reporter import Reporter
+from glassloop.rollout.collect import Rollout
 from glassloop.rollout.engines.vllm_client import ServerError
+from glassloop.trainer.checkpoint import store
 from glassloop.trainer.checkpoint.folder import prune_checkpoints
+from glassloop.trainer.checkpoint.resume import Start
 from glassloop.trainer.checkpoint.signals import Signalled
-from glassloop.trainer.checkpoint.store import save_checkpoint
-from glassloop.trainer.model.policy import Policy
-from glassloop.trainer.setup import Run
+from glassloop.trainer.update import Updater
 
 log = logging.getLogger(__name__)
 
-UNWRITTEN = 20  # files and lines that may wait for a full disk, before the run ends
+UNWRITTEN = 20  # So many files and lines may wait for a full disk before the run ends.
 
 
 class Checkpointer:
-    def __init__(self, run: Run, policy: Policy, collector: Collector) -> None:
-        self._run, self._policy, self._collector = run, policy, collector
-        self.state = replace(run.inputs.start, fixed=run.inputs.fixed | policy.fixed)
-        self._rollouts = collector.unfinished()
-        checkpoint = run.inputs.checkpoint
-        own = checkpoint and checkpoint.parent.resolve() == (run.folder / "checkpoints").resolve()
-        self._saved = self.state.step if own else None
+    def __init__(
+        self,
+        folder: Path,
+        start: Start,
+        updater: Updater,
+        rollout: Rollout,
+        reporter: Reporter,
+        check_signals: Callable[[], None],
+    ) -> None:
+        self.folder, self._rollout, self._reporter = folder, rollout, reporter
+        self._policy, self._teacher, self._config = updater.policy, updater.teacher, updater.config
+        self._cluster, self._check_signals = updater.policy.cluster, check_signals
+        self._resuming = start.resuming
+        self.state = start.fixing(self._policy.fixed).state
+        self._saved_step = None
+        if start.checkpoint:
+            self._restore_rollout(start.checkpoint)
+            if start.checkpoint.parent.resolve() == (folder / "checkpoints").resolve():
+                self._saved_step = self.state.step
+        self._open_groups = rollout.scheduler.snapshot()
 
-    def stepped(self, step: int, facts: dict[str, Any]) -> None:
-        """Noted now, since a halt finds the sampler somewhere in the next step."""
-        nonfinite = self.state.nonfinite + bool(facts["nonfinite_updates"])
-        self._rollouts = self._collector.unfinished()
+    def mark_step(self, step: int, stats: dict[str, Any]) -> None:
+        """The state is copied now, since a signal may come in the middle of the next step."""
+        order, self._open_groups = self._rollout.order, self._rollout.scheduler.snapshot()
+        nonfinite = self.state.nonfinite + bool(stats["nonfinite_updates"])
         self.state = replace(
             self.state,
             step=step,
-            data_position=self._run.order.position,
-            carried=self._collector.carried,
-            nonfinite=0 if facts["grad_norm"] else nonfinite,
+            data_position=order.position,
+            carried=[*(group.row for group in self._open_groups.values()), *order.returned],
+            nonfinite=0 if stats["grad_norm"] else nonfinite,
             validated=False,
         )
 
-    def validated(self) -> None:
+    def mark_validated(self) -> None:
         self.state = replace(self.state, validated=True)
 
     def halt_if_needed(self) -> None:
-        run = self._run
-        run.cluster.gather_or_raise(lambda: run.reporter.check_written(UNWRITTEN))
-        run.cluster.gather_or_raise(run.signals.check)
-        if self.state.nonfinite >= run.config.train.max_nonfinite_steps:
+        self._cluster.gather_or_raise(lambda: self._reporter.check_written(UNWRITTEN))
+        self._cluster.gather_or_raise(self._check_signals)
+        if self.state.nonfinite >= self._config.train.max_nonfinite_steps:
             raise Halt(
                 f"The gradient was not finite for {self.state.nonfinite} steps in a row, which "
                 "changed no weight. Look for huge rewards, lower train.lr, or go back to an "
                 "earlier checkpoint. train.max_nonfinite_steps sets the number."
             )
-        if run.config.run.stop_on_critical:
-            run.reporter.flush()
-            if rules := run.cluster.gather(run.reporter.critical)[0]:
+        if self._config.run.stop_on_critical:
+            self._reporter.flush()
+            if rules := self._cluster.gather(self._reporter.critical)[0]:
                 raise Halt(
                     f"run.stop_on_critical stopped the run, for {' and '.join(rules)}. "
-                    f"`glassloop diagnose {run.folder}` says what to change."
+                    f"`glassloop diagnose {self.folder}` says what to change."
                 )
 
     def save(self, prune: bool = True) -> None:
-        run, state, clock = self._run, self.state, Clock(self._run.cluster)
-        if state.step == self._saved:
+        if self.state.step == self._saved_step:
             return
-        run.reporter.flush()
-        run.cluster.gather_or_raise(run.reporter.check_written)  # never ahead of the metrics
+        # A checkpoint must never be ahead of the metrics on the disk.
+        self._reporter.flush()
+        self._cluster.gather_or_raise(self._reporter.check_written)
+        clock = Clock(self._cluster)
         with clock("save_checkpoint"):
-            rollouts = stored_rollouts(run.cluster, self._rollouts)
-            save_checkpoint(self._policy, run.inputs.chat.tokenizer, state, run.folder, rollouts)
-            if prune and run.cluster.rank == 0:
-                prune_checkpoints(run.folder, run.config.train.keep_checkpoints)
-        self._saved = state.step
-        run.reporter.timing(state.step, clock.seconds)
+            rollouts = self._rollout.scheduler.as_json(self._open_groups)
+            store.save_checkpoint(self._policy, self._teacher, self.state, self.folder, rollouts)
+            if prune and self._cluster.rank == 0:
+                prune_checkpoints(self.folder, self._config.train.keep_checkpoints)
+        self._saved_step = self.state.step
+        self._reporter.timing(self.state.step, clock.seconds)
 
-    def end(self, halt: Halt) -> NoReturn:
-        self.save(prune=isinstance(halt, Signalled))  # after a fault, an older one may be wanted
-        note = (
-            f"Step {self.state.step} is saved. The same command goes on from it, with "
-            f"run.dir={self._run.folder} run.resume=true."
-        )
-        if isinstance(halt, Signalled):
-            log.info(note)
-            raise halt.as_exit() from None
-        wait = " teacher.retry_for_s sets the wait for a server." * isinstance(halt, ServerError)
-        raise UserError(f"{halt}\n{note}{wait}") from None
+    @contextmanager
+    def saving_at_the_end(self) -> Iterator[None]:
+        """Save the trained model after the block. If it halts, save the last completed step."""
+        try:
+            yield
+        except Halt as halt:
+            self.save(prune=isinstance(halt, Signalled))  # After a fault, older ones may be wanted.
+            note = (
+                f"Step {self.state.step} is saved. The same command goes on from it, with "
+                f"run.dir={self.folder} run.resume=true."
+            )
+            if isinstance(halt, Signalled):
+                log.info(note)
+                raise halt.as_exit() from None
+            if isinstance(halt, ServerError):
+                note += " teacher.retry_for_s sets the wait for a server."
+            raise UserError(f"{halt}\n{note}") from None
+        if self._config.train.save_every or self._resuming:
+            self.save()
+        if self._policy.adapted:
+            store.save_adapter(self._policy, self.folder / "adapter")
+        store.save_model(self._policy, self.folder / "model")
+        self._reporter.flush()
+        log.info(f"The trained model is in {self.folder / 'model'}.")
+
+    def _restore_rollout(self, checkpoint: Path) -> None:
+        rollout, stored = self._rollout, store.read_rollouts(checkpoint)
+        rollout.order.position = self.state.data_position
+        rollout.order.returned = list(self.state.carried)
+        rollout.version = self.state.step if self._config.rollout.sync_weights else 0
+        # If the settings now leave no room for these groups, their rows are sampled afresh.
+        if len(stored) <= self._config.rollout.spare_groups:
+            rollout.scheduler.restore(stored, rollout.order.take(len(stored)))

@@ -1,6 +1,7 @@
 """Where a run starts: afresh, or from a checkpoint that its settings can honour."""
 
 import os
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +11,19 @@ from glassloop.trainer.checkpoint.folder import find_checkpoint, refuse_if_in_us
 from glassloop.trainer.checkpoint.state import FROM_WEIGHTS, State, read_whole
 
 
-def starting_point(config: Config, training: bool) -> tuple[Path | None, State]:
+@dataclass(frozen=True)
+class Start:
+    checkpoint: Path | None
+    state: State
+    resuming: bool  # whether run.resume is set, even if there is no checkpoint yet
+
+    def fixing(self, values: dict[str, Any]) -> "Start":
+        """Refuse values that differ from the checkpoint's, and record them for later resumes."""
+        self.state.refuse_changes(values, self.checkpoint)
+        return replace(self, state=replace(self.state, fixed={**self.state.fixed, **values}))
+
+
+def starting_point(config: Config, training: bool) -> Start:
     if config.run.resume and not training:
         raise UserError("Validation alone has nothing to resume: remove run.resume.")
     fresh = State(0, 0, int(os.environ.get("WORLD_SIZE", 1)), config.train.zero_stage, False)
@@ -22,7 +35,7 @@ def starting_point(config: Config, training: bool) -> tuple[Path | None, State]:
     refuse_if_in_use(config.run)
     checkpoint = find_checkpoint(config.run)
     state = read_whole(checkpoint) if checkpoint else fresh
-    state.refuse_changes(fixed_settings(config), checkpoint)
+    start = Start(checkpoint, state, bool(config.run.resume)).fixing(_fixed_settings(config))
     if (state.ranks, state.zero_stage) != (fresh.ranks, fresh.zero_stage):
         raise UserError(
             f"The checkpoint was written by {state.ranks} rank(s) at train.zero_stage="
@@ -30,10 +43,10 @@ def starting_point(config: Config, training: bool) -> tuple[Path | None, State]:
         )
     if state.step > config.train.steps:
         raise UserError(f"The checkpoint is already at step {state.step}: raise train.steps.")
-    return checkpoint, state
+    return start
 
 
-def fixed_settings(config: Config) -> dict[str, Any]:
+def _fixed_settings(config: Config) -> dict[str, Any]:
     """With others, the position in the data would mean other rows, or the adapters other things."""
     model = config.model
     adapters = {"model.lora_alpha": model.lora_alpha, "model.lora_targets": model.lora_targets}

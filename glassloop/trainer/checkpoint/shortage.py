@@ -3,7 +3,6 @@
 import errno
 import re
 import shutil
-import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -38,8 +37,7 @@ def explaining_shortages(config: Config) -> Iterator[None]:
             raise UserError(f"The disk is full ({error}). {_MAKE_ROOM}") from None
         if not _is_memory(error):
             raise
-        files = {Path(frame.filename).stem for frame in traceback.extract_tb(error.__traceback__)}
-        sampling = bool(files & {"vllm_engine", "transformers_engine"})
+        sampling = getattr(error, "in_engine", False)  # The rollout's scheduler marks its errors.
         remedies = "".join(f"\n  {line}" for line in _remedies(config, sampling))
         raise UserError(
             f"Out of memory in the {'engine' if sampling else 'trainer'}: {error!s:.300}\n"
@@ -67,6 +65,6 @@ def _remedies(config: Config, sampling: bool) -> Iterator[str]:
     yield from ["train.zero_stage=3, on several ranks"] * (train.zero_stage < 3)
     yield from ["train.offload_optimizer=true"] * (not train.offload_optimizer)
     yield from ["model.lora_rank=16"] * (not config.model.lora_rank)
-    if teacher.kind in ("local", "self") and not teacher.offload:
-        yield "teacher.offload=true"
+    if config.has_teacher and not teacher.offload:
+        yield "teacher.offload=true, unless the teacher is a server"
     yield f"a lower rollout.max_new_tokens (now {rollout.max_new_tokens}) or data.max_prompt_tokens"

@@ -14,18 +14,25 @@ from glassloop.trainer.checkpoint.shortage import cannot_write
 from glassloop.trainer.checkpoint.state import NAME, State
 from glassloop.trainer.model import lora
 from glassloop.trainer.model.policy import Policy
+from glassloop.trainer.teachers.base import Teacher
 
 ROLLOUTS = "rollouts.json"
 
 
 def save_checkpoint(
-    policy: Policy, tokenizer: Any, state: State, run_folder: Path, rollouts: Sequence[Any] = ()
+    policy: Policy,
+    teacher: Teacher | None,
+    state: State,
+    run_folder: Path,
+    rollouts: Sequence[Any] = (),
 ) -> None:
     """The master weights as a model or an adapter, with DeepSpeed's shards and the state."""
     target = run_folder / "checkpoints" / f"step_{state.step:06d}"
     with _writing(policy, target) as folder:
-        _write_trained(policy, tokenizer, target)
-        policy.save(folder)
+        _write_trained(policy, target)
+        policy.zero.save(folder)
+        if teacher:
+            teacher.save(folder)
         policy.cluster.gather(None)
         if policy.cluster.rank == 0:
             (folder / ROLLOUTS).write_text(json.dumps(rollouts))
@@ -34,15 +41,21 @@ def save_checkpoint(
             (folder / NAME).write_text(json.dumps(asdict(replace(state, files=sizes)), indent=1))
 
 
-def save_model(policy: Policy, tokenizer: Any, target: Path) -> None:
+def load_checkpoint(policy: Policy, teacher: Teacher | None, checkpoint: Path) -> None:
+    policy.zero.load(checkpoint)
+    if teacher:
+        teacher.restore(checkpoint)
+
+
+def save_model(policy: Policy, target: Path) -> None:
     """The weights as the engine last had them, in the dtype of training."""
     with _writing(policy, target):
-        _write_model(policy, policy.weights(), tokenizer, target)
+        _write_model(policy, policy.weights(), target)
 
 
-def save_adapter(policy: Policy, tokenizer: Any, target: Path) -> None:
+def save_adapter(policy: Policy, target: Path) -> None:
     with _writing(policy, target):
-        _write_trained(policy, tokenizer, target)
+        _write_trained(policy, target)
 
 
 def read_rollouts(checkpoint: Path) -> list[Any]:
@@ -71,13 +84,13 @@ def _writing(policy: Policy, target: Path) -> Iterator[Path]:
         raise failure from None
 
 
-def _write_trained(policy: Policy, tokenizer: Any, target: Path) -> None:
+def _write_trained(policy: Policy, target: Path) -> None:
     tensors = policy.zero.master_weights(policy.model)
-    _write_model(policy, tensors, tokenizer, target, as_adapter=policy.adapted)
+    _write_model(policy, tensors, target, as_adapter=policy.adapted)
 
 
 def _write_model(
-    policy: Policy, tensors: lora.Named, tokenizer: Any, target: Path, as_adapter: bool = False
+    policy: Policy, tensors: lora.Named, target: Path, as_adapter: bool = False
 ) -> None:
     """Every rank takes part in gathering the tensors, and the first writes them."""
     leader, folder = policy.cluster.rank == 0, files.partial_folder(target)
@@ -90,7 +103,7 @@ def _write_model(
                 lora.write_adapter(policy.model, weights, folder)
             else:
                 policy.model.save_pretrained(folder, state_dict=weights)
-            tokenizer.save_pretrained(folder)
+            policy.tokenizer.save_pretrained(folder)
         except Exception as error:
             raise cannot_write(target, error) from None
 

@@ -1,6 +1,7 @@
-"""The output head, in chunks: a whole batch's logits never exist, and a chunk's are made once.
+"""The output head, a chunk of tokens at a time, so that a whole batch's logits never exist.
 
-A chunk's gradient is taken in the forward pass, while its logits are at hand.
+A chunk's gradient is taken during the forward pass, while its logits are in memory. A tokenwise
+loss thus computes them once. Any other loss needs all the tokens first, and computes them twice.
 """
 
 from collections.abc import Callable
@@ -11,20 +12,19 @@ import torch
 from torch import Tensor, nn
 
 from glassloop.trainer.divergence import Comparison, TopTokens
-from glassloop.trainer.model.readout import column_names, read_logits, slope_dtype
+from glassloop.trainer.model.readout import DIFFERENTIABLE, column_names, dlogits_dtype, read_logits
 
 # A CPU reads a chunk in blocks of about this many logits a thread, which stay in its cache.
 BLOCK = 2**18
 
 
 @dataclass(frozen=True)
-class Loss:
-    """A micro-batch's loss as a function of its columns."""
+class HeadLoss:
+    """A micro-batch's loss, as a function of its per-token columns such as `logprobs`."""
 
     of: Callable[[dict[str, Tensor]], Tensor]
-    reads: tuple[str, ...] = ("logprobs",)  # the columns at which it has a gradient
-    by_token: bool = True  # whether a token's gradient depends on that token's columns alone
-    scale: float = 1.0  # float16's loss scale, which the backward pass will multiply it by
+    tokenwise: bool = False  # whether each token's gradient depends on only its own columns
+    scale: float = 1.0  # float16's loss scale, by which the backward pass will multiply the loss
 
 
 class Logits:
@@ -69,7 +69,7 @@ class ChunkedHead(nn.Module):
         targets: Tensor | None,
         temperature: float = 1.0,
         teacher: Comparison | None = None,
-        loss: Loss | None = None,
+        loss: HeadLoss | None = None,
     ) -> tuple[Any, ...]:
         """[columns, tokens], and the loss, which alone has a gradient.
 
@@ -80,7 +80,7 @@ class ChunkedHead(nn.Module):
         with torch.no_grad():
             sweep = _Sweep(self, states, targets, temperature, teacher)
             chunks = [slice(i, i + self.chunk) for i in range(0, len(states), self.chunk)]
-            if loss is None or not loss.by_token:
+            if loss is None or not loss.tokenwise:
                 for at in chunks:
                     sweep.read(at, ())
             if loss is None:
@@ -108,36 +108,38 @@ class _Sweep:
         exact = torch.promote_types(states.dtype, torch.float32)
         self.columns = states.new_zeros(len(self._names), len(states), dtype=exact)
 
-    def read(self, at: slice, sloped: tuple[str, ...]) -> list[Tensor]:
+    def read(self, at: slice, differentiated: tuple[str, ...]) -> list[Tensor]:
         """Fill in the chunk's columns, and return the slopes of those that are named."""
         logits, targets = self._logits(at), self._targets[at]
-        opinion = self._teacher.opinion(at) if self._teacher else None
+        teacher_output = self._teacher.teacher_output(at) if self._teacher else None
 
         def read_rows(rows: slice) -> list[Tensor]:
             # Detached, these are no views, whose sources a compiled reader would be tied to.
-            self.columns[:, at][:, rows], slopes = self._head.read(
+            self.columns[:, at][:, rows], dlogits = self._head.read(
                 logits[rows].detach(),
                 targets[rows].detach(),
                 self._temperature,
                 self._head.softcap,
                 self._teacher,
-                _rows_of(opinion, rows),
-                sloped,
+                _rows_of(teacher_output, rows),
+                differentiated,
             )
-            return slopes
+            return dlogits
 
         if not logits.is_cpu:
             return read_rows(slice(None))
         size = max(1, BLOCK // logits.shape[1]) * torch.get_num_threads()
-        slopes = [torch.empty_like(logits, dtype=slope_dtype(logits)) for _ in sloped]
-        if slopes and slopes[0].dtype == logits.dtype:
-            slopes[0] = logits  # each block is overwritten once it has been read
+        dlogits = [torch.empty_like(logits, dtype=dlogits_dtype(logits)) for _ in differentiated]
+        if dlogits and dlogits[0].dtype == logits.dtype:
+            dlogits[0] = logits  # each block is overwritten once it has been read
         for rows in (slice(start, start + size) for start in range(0, len(logits), size)):
-            for whole, part in zip(slopes, read_rows(rows), strict=True):
+            for whole, part in zip(dlogits, read_rows(rows), strict=True):
                 whole[rows] = part
-        return slopes
+        return dlogits
 
-    def differentiate(self, chunks: list[slice], loss: Loss) -> tuple[Tensor, list[Tensor | None]]:
+    def differentiate(
+        self, chunks: list[slice], loss: HeadLoss
+    ) -> tuple[Tensor, list[Tensor | None]]:
         """The loss, and the scaled loss's gradients at the states, the weight and the bias."""
         states, weight, exact = self._states, self._head.weight, self.columns.dtype
         d_states = torch.empty_like(states)
@@ -145,13 +147,16 @@ class _Sweep:
             torch.zeros_like(x, dtype=exact) if x is not None and x.requires_grad else None
             for x in (weight, self._head.bias)
         )
-        sloped = tuple(name for name in loss.reads if name in self._names)
+        # This also shows which columns the loss depends on, and only those are differentiated.
+        value, grad_outputs = self._grad_outputs(loss)
+        names = tuple(grad_outputs)
         for at in chunks:
-            d_logits, *others = self.read(at, sloped)
-            value, (pull, *other_pulls) = self._pulls(loss, sloped)
-            d_logits *= pull[at, None]
-            for slope, pull in zip(others, other_pulls, strict=True):
-                d_logits.addcmul_(slope, pull[at, None])
+            d_logits, *others = self.read(at, names)
+            if loss.tokenwise:  # The chunk's columns have only now been filled in.
+                value, grad_outputs = self._grad_outputs(loss)
+            d_logits *= grad_outputs[names[0]][at, None]
+            for name, other in zip(names[1:], others, strict=True):
+                d_logits.addcmul_(other, grad_outputs[name][at, None])
             if d_bias is not None:
                 d_bias += d_logits.sum(0, dtype=exact)
             d_logits = d_logits.to(states.dtype)
@@ -169,14 +174,19 @@ class _Sweep:
                 d_weight += d_logits.T @ states[at]
         return value, [d_states, d_weight, d_bias]
 
-    def _pulls(self, loss: Loss, names: tuple[str, ...]) -> tuple[Tensor, tuple[Tensor, ...]]:
-        """The loss, and its scaled gradient at these columns, right for the tokens read so far."""
+    def _grad_outputs(self, loss: HeadLoss) -> tuple[Tensor, dict[str, Tensor]]:
+        """The loss, and its scaled gradient at each column that it depends on."""
         columns = dict(zip(self._names, self.columns.clone(), strict=True))
         with torch.enable_grad():
-            leaves = {name: columns[name].detach().requires_grad_() for name in names}
+            leaves = {
+                n: columns[n].detach().requires_grad_() for n in DIFFERENTIABLE if n in columns
+            }
             value = loss.of(columns | leaves)
-        pulls = torch.autograd.grad(value, list(leaves.values()), materialize_grads=True)
-        return value.detach(), tuple(pull * loss.scale for pull in pulls)
+        if not value.requires_grad:
+            return value, {"logprobs": torch.zeros_like(columns["logprobs"])}
+        gradients = torch.autograd.grad(value, list(leaves.values()), allow_unused=True)
+        used = zip(leaves, gradients, strict=True)
+        return value.detach(), {name: g * loss.scale for name, g in used if g is not None}
 
 
 class _Known(torch.autograd.Function):
@@ -196,7 +206,7 @@ class _Known(torch.autograd.Function):
         return None, None, None, *(None if x is None else x.mul_(rest) for x in gradients)
 
 
-def _rows_of(opinion: Tensor | TopTokens | None, rows: slice) -> Tensor | TopTokens | None:
-    if isinstance(opinion, TopTokens):
-        return TopTokens(*(part[rows].detach() for part in opinion))
-    return None if opinion is None else opinion[rows].detach()
+def _rows_of(teacher_output: Tensor | TopTokens | None, rows: slice) -> Tensor | TopTokens | None:
+    if isinstance(teacher_output, TopTokens):
+        return TopTokens(*(part[rows].detach() for part in teacher_output))
+    return None if teacher_output is None else teacher_output[rows].detach()

@@ -17,7 +17,7 @@ from glassloop.errors import UserError
 from glassloop.trainer.divergence import Comparison
 from glassloop.trainer.model import attention
 from glassloop.trainer.model.compiling import compiled
-from glassloop.trainer.model.head import ChunkedHead, Loss
+from glassloop.trainer.model.head import ChunkedHead, HeadLoss
 from glassloop.trainer.model.packing import Packed
 from glassloop.trainer.model.precision import compute_dtype
 from glassloop.trainer.model.readout import read_logits
@@ -125,7 +125,7 @@ class LogprobModel(nn.Module):
         self,
         batch: Packed,
         teacher: Comparison | None = None,
-        loss: Loss | None = None,
+        loss: HeadLoss | None = None,
         as_teacher: bool = False,
     ) -> tuple[Any, ...]:
         """As `ChunkedHead.forward`, over the batch's response tokens."""

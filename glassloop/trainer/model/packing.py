@@ -7,37 +7,32 @@ nothing, so it is not fed to the model.
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import groupby
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from glassloop.trajectory import Sample, Trajectory
 
-@dataclass(frozen=True)
-class Sample:
-    index: int  # its place in the step
-    group: str
-    prompt_ids: np.ndarray
-    response_ids: np.ndarray
-    hint_ids: np.ndarray | None = None  # the teacher's prompt, where it has its own
-    opinion: Any = None  # as a trajectory's
-
-    @property
-    def prefix(self) -> tuple[str, bytes]:
-        """Equal for samples that can share a row."""
-        return self.group, self.prompt_ids.tobytes()
-
-    @property
-    def fed(self) -> int:
-        return len(self.response_ids[:-1])
+PackedRow = list[Sample]
+MicroBatch = list[PackedRow]
 
 
-Row = list[Sample]
-MicroBatch = list[Row]
+def sample_of(prompt_ids: np.ndarray, response_ids: np.ndarray, index: int = 0) -> Sample:
+    """A sample that no episode produced, for checks and for padding."""
+    mask = np.ones(len(response_ids), bool)
+    trajectory = Trajectory(0, "", response_ids, None, mask, "stop", 0)
+    return Sample(index, "", prompt_ids, response_ids, trajectory)
 
-# Keeps a rank with less work in step with the others. Its index marks it as nobody's.
-DUMMY_SAMPLE = Sample(-1, "", np.zeros(2, np.int32), np.zeros(2, np.int32))
+
+# A rank with less work runs this, since ZeRO needs the same number of passes on every rank.
+DUMMY_SAMPLE = sample_of(np.zeros(2, np.int32), np.zeros(2, np.int32), index=-1)
+
+
+def fed(sample: Sample) -> int:
+    """How many of the response's tokens are fed to the model."""
+    return len(sample.response_ids[:-1])
 
 
 @dataclass(frozen=True)
@@ -51,14 +46,14 @@ class Packed:
     rows: list[tuple[int, list[int]]]  # the length of each row's prompt, and of its responses
 
 
-def row_tokens(row: Row) -> int:
-    return len(row[0].prompt_ids) + sum(sample.fed for sample in row)
+def row_tokens(row: PackedRow) -> int:
+    return len(row[0].prompt_ids) + sum(fed(sample) for sample in row)
 
 
-def attended_pairs(row: Row) -> int:
+def attended_pairs(row: PackedRow) -> int:
     """Twice the pairs of tokens that attention visits: len^2 for a row of one sample."""
     prompt = len(row[0].prompt_ids)
-    return prompt**2 + sum(sample.fed * (2 * prompt + sample.fed) for sample in row)
+    return prompt**2 + sum(fed(sample) * (2 * prompt + fed(sample)) for sample in row)
 
 
 class Work(NamedTuple):
@@ -70,7 +65,7 @@ class Work(NamedTuple):
     pairs: int = 0  # see `attended_pairs`
 
     @classmethod
-    def of(cls, rows: Sequence[Row]) -> "Work":
+    def of(cls, rows: Sequence[PackedRow]) -> "Work":
         samples = [sample for row in rows for sample in row]
         return cls(
             sum(map(row_tokens, rows)),
@@ -106,22 +101,24 @@ def in_order(samples: Sequence[Sample], budget: int, share: bool) -> list[MicroB
     return batches
 
 
-def _shared_rows(samples: Sequence[Sample], budget: int, ranks: int) -> list[Row]:
+def _shared_rows(samples: Sequence[Sample], budget: int, ranks: int) -> list[PackedRow]:
     """One row per group, cut where it would exceed the budget or one rank's share of the work."""
     fair_share = sum(len(sample.response_ids) for sample in samples) / ranks
-    rows: list[Row] = []
-    for _, group in groupby(samples, key=lambda sample: sample.prefix):
+    rows: list[PackedRow] = []
+    for _, group in groupby(
+        samples, key=lambda sample: (sample.group_id, sample.prompt_ids.tobytes())
+    ):
         first, *others = group
         rows.append([first])
         for sample in others:
             full = sum(len(member.response_ids) for member in rows[-1]) >= fair_share
-            if full or row_tokens(rows[-1]) + sample.fed > budget:
+            if full or row_tokens(rows[-1]) + fed(sample) > budget:
                 rows.append([])
             rows[-1].append(sample)
     return rows
 
 
-def _fill(rows: list[Row], budget: int, share: bool) -> list[MicroBatch]:
+def _fill(rows: list[PackedRow], budget: int, share: bool) -> list[MicroBatch]:
     """First fit, longest first. Without sharing, each row is padded to its batch's first."""
     batches: list[MicroBatch] = []
     sizes: list[int] = []
@@ -149,11 +146,11 @@ def pack(batch: MicroBatch, share: bool, device: torch.device) -> Packed:
         at = start + prompt
         ids[start:at], positions[start:at] = row[0].prompt_ids, np.arange(prompt)
         for sample in row:
-            span = np.arange(at, at + sample.fed)
-            ids[span], positions[span] = sample.response_ids[:-1], prompt + np.arange(sample.fed)
+            span = np.arange(at, at + fed(sample))
+            ids[span], positions[span] = sample.response_ids[:-1], prompt + np.arange(fed(sample))
             # Every response's first token is predicted at the prompt's last position.
             predictors.append(np.append(start + prompt - 1, span)[: len(sample.response_ids)])
-            at += sample.fed
+            at += fed(sample)
     targets = [sample.response_ids for row in batch for sample in row]
     sequences = 1 if share else len(batch)
     return Packed(
@@ -161,7 +158,7 @@ def pack(batch: MicroBatch, share: bool, device: torch.device) -> Packed:
         positions=to_device(positions.reshape(sequences, -1), device),
         predictors=to_device(np.concatenate(predictors), device),
         targets=to_device(np.concatenate(targets).astype(np.int64), device),
-        rows=[(len(row[0].prompt_ids), [sample.fed for sample in row]) for row in batch],
+        rows=[(len(row[0].prompt_ids), [fed(sample) for sample in row]) for row in batch],
     )
 
 

@@ -12,9 +12,9 @@ from glassloop.configs.schema import TrainConfig
 from glassloop.distributed import Cluster
 from glassloop.errors import UserError
 from glassloop.trainer.model.attention import can_train_with_flex
-from glassloop.trainer.model.head import Loss
+from glassloop.trainer.model.head import HeadLoss
 from glassloop.trainer.model.logprob_model import ForwardMode, LogprobModel
-from glassloop.trainer.model.packing import Row, Sample, pack
+from glassloop.trainer.model.packing import PackedRow, fed, pack, sample_of
 
 # The largest mean gap in log-prob that rounding explains: in the head alone, and in all layers.
 TOLERANCE = {
@@ -88,7 +88,7 @@ def _checker(scorer: LogprobModel, tokenizer: Any) -> Callable[[ForwardMode], st
     """A function that tells what is wrong with a route: nothing, if it agrees with the model."""
     text = np.resize(tokenizer.encode(TEXT, add_special_tokens=False), 64)
     groups = [
-        [Sample(0, "", text[:prompt], text[prompt + i :][:size]) for i, size in enumerate(sizes)]
+        [sample_of(text[:prompt], text[prompt + i :][:size]) for i, size in enumerate(sizes)]
         for prompt, sizes in SHAPES
     ]
     with torch.no_grad():
@@ -130,7 +130,7 @@ def _choose(scorer: LogprobModel, fault: Callable[[ForwardMode], str]) -> tuple[
 
 
 def _with_leak_check(
-    scorer: LogprobModel, route: ForwardMode, groups: list[Row]
+    scorer: LogprobModel, route: ForwardMode, groups: list[PackedRow]
 ) -> tuple[Tensor, bool]:
     """The log-probs, and whether later samples have a gradient at the first response's tokens.
 
@@ -141,7 +141,9 @@ def _with_leak_check(
             return _logprobs(scorer, route, groups)[0], False
     embedded: list[Tensor] = []
     embedding, first = scorer.model.get_input_embeddings(), groups[0][0]
-    later = Loss(lambda columns: columns["logprobs"][len(first.response_ids) :].sum())
+    later = HeadLoss(
+        lambda columns: columns["logprobs"][len(first.response_ids) :].sum(), tokenwise=True
+    )
 
     def watch(_: Any, __: Any, output: Tensor) -> Tensor:
         embedded.append(output.detach().requires_grad_())  # under LoRA it has no gradient itself
@@ -150,11 +152,11 @@ def _with_leak_check(
     with embedding.register_forward_hook(watch):
         logprobs, loss = _logprobs(scorer, route, groups, later)
     (gradient,) = torch.autograd.grad(loss, embedded[0])
-    return logprobs, bool(gradient[0, len(first.prompt_ids) :][: first.fed].any())
+    return logprobs, bool(gradient[0, len(first.prompt_ids) :][: fed(first)].any())
 
 
 def _logprobs(
-    scorer: LogprobModel, route: ForwardMode, groups: list[Row], loss: Loss | None = None
+    scorer: LogprobModel, route: ForwardMode, groups: list[PackedRow], loss: HeadLoss | None = None
 ) -> tuple[Tensor, Tensor]:
     scorer.take(route)
     rows = groups if route.shares_prompts else [[sample] for row in groups for sample in row]

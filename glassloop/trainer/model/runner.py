@@ -1,6 +1,6 @@
 """One pass of a model over some samples, spread over the ranks in micro-batches."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
@@ -8,82 +8,113 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from glassloop.configs.schema import Config
 from glassloop.distributed import Cluster
 from glassloop.trainer.divergence import Comparison
-from glassloop.trainer.minibatch import Minibatch
-from glassloop.trainer.model.packing import DUMMY_SAMPLE, Sample, Work, pack, plan
+from glassloop.trainer.loss import MinibatchLoss
+from glassloop.trainer.model.head import HeadLoss
+from glassloop.trainer.model.packing import DUMMY_SAMPLE, MicroBatch, Work, pack, plan
 from glassloop.trainer.model.readout import column_names
 from glassloop.trainer.model.zero import ZeroModel
+from glassloop.trainer.teachers.base import Teacher
+from glassloop.trajectory import Sample
 
-Model = Callable[..., tuple[Tensor, ...]]  # a Scorer, or DeepSpeed's wrapper of one
+Model = Callable[..., tuple[Tensor, ...]]  # a LogprobModel, or DeepSpeed's wrapper of one
 
 
 @dataclass
 class ForwardOutput:
-    """What a pass found, the same on every rank. The mappings are keyed by a sample's index."""
+    """The result of a pass. It is the same on every rank."""
 
-    tokens: dict[int, dict[str, np.ndarray]] = field(default_factory=dict)
-    rank: dict[int, int] = field(default_factory=dict)
-    losses: Counter[str] = field(default_factory=Counter)
+    tokens: dict[Sample, dict[str, np.ndarray]] = field(default_factory=dict)  # logprobs, ...
+    losses: Counter[str] = field(default_factory=Counter)  # `loss`, and each of its terms
+    ranks: dict[Sample, int] = field(default_factory=dict)  # the rank that computed each sample
     work: Work = field(default_factory=Work)
+    teacher_flops: int = 0
 
 
 @dataclass(frozen=True)
 class MicroBatchRunner:
+    model: Model
+    config: Config
     cluster: Cluster
-    budget: int
     share_prompts: bool
 
-    def run(
+    def forward(
         self,
-        model: Model,
         samples: Sequence[Sample],
-        minibatch: Minibatch | None = None,
-        learner: ZeroModel | None = None,
-        teacher: Callable[[list[Sample]], Comparison] | None = None,
+        loss: MinibatchLoss | None = None,
+        teacher: Teacher | None = None,
+        optimizer: ZeroModel | None = None,
     ) -> ForwardOutput:
-        """Score the samples. With a `learner`, add the minibatch's gradient to it as well."""
-        plans = plan(samples, self.budget, self.cluster.size, self.share_prompts)
-        batches = plans[self.cluster.rank]
-        names = column_names(teacher is not None)
-        members: list[Sample] = []
-        values: list[Tensor] = []
-        losses: dict[str, Tensor] = {}
-        for number, batch in enumerate(batches, 1):
-            if learner:
-                learner.expect_backward(last=number == len(batches))
-            everyone = [sample for row in batch for sample in row]
-            real = [sample for sample in everyone if sample is not DUMMY_SAMPLE]
-            comparison = teacher(everyone) if teacher else None
-            device = self.cluster.device
-            terms = minibatch.terms(real, device) if minibatch and real else None
-            with torch.set_grad_enabled(learner is not None):
-                loss = minibatch.loss(terms, learner.loss_scale) if learner and minibatch else None
-                columns, value = model(pack(batch, self.share_prompts, device), comparison, loss)
-                del comparison
-                if learner:
-                    learner.backward(value)
+        """Score the samples. With an optimizer, also add the loss's gradient to it."""
+        output = ForwardOutput()
+        batches = self._plan(samples, teacher, output)
+        results: list[tuple[list[Sample], tuple[str, ...], Tensor]] = []
+        totals: dict[str, Tensor] = {}
+        for number, (batch, own_teacher) in enumerate(batches, 1):
+            real = [sample for row in batch for sample in row if sample is not DUMMY_SAMPLE]
+            losses = loss.for_micro_batch(real, self.cluster.device) if loss and real else None
+            head_loss = None
+            if optimizer and loss:
+                optimizer.expect_backward(last=number == len(batches))
+                head_loss = _head_loss(losses, loss.tokenwise, optimizer.loss_scale)
+            with torch.set_grad_enabled(optimizer is not None):
+                columns, value = self._run_model(batch, own_teacher, head_loss)
+                if optimizer:
+                    optimizer.backward(value)
+            names = column_names(own_teacher is not None)
             if real:
-                members += real
-                values.append(columns)
-            if terms:
-                for name, term in terms(dict(zip(names, columns, strict=True))).items():
-                    losses[name] = losses.get(name, 0) + term.double()
+                results.append((real, names, columns))
+            if losses:
+                for name, term in losses(dict(zip(names, columns, strict=True))).items():
+                    totals[name] = totals.get(name, 0) + term.double()
 
-        # The only wait on the device.
-        ends = np.cumsum([len(sample.response_ids) for sample in members])
-        arrays = np.split(torch.cat(values, 1).cpu().numpy(), ends[:-1], axis=1) if values else []
-        found = {sample.index: array for sample, array in zip(members, arrays, strict=True)}
-        sums = {name: float(term) for name, term in losses.items()}
-
-        scores = ForwardOutput()
+        # Results stay on the device until here, so that the host never waits between micro-batches.
+        found: dict[int, tuple[tuple[str, ...], np.ndarray]] = {}
+        for members, names, columns in results:
+            ends = np.cumsum([len(sample.response_ids) for sample in members])
+            arrays = np.split(columns.cpu().numpy(), ends[:-1], axis=1)
+            found |= {s.index: (names, array) for s, array in zip(members, arrays, strict=True)}
+        sums = {name: float(total) for name, total in totals.items()}
+        by_index = {sample.index: sample for sample in samples}
         for rank, (their_found, their_sums) in enumerate(self.cluster.gather((found, sums))):
-            scores.losses.update(their_sums)
-            for index, array in their_found.items():
-                scores.tokens[index] = dict(zip(names, array, strict=True))
-                scores.rank[index] = rank
-        rows = [
-            row for own in plans for batch in own for row in batch if row[0] is not DUMMY_SAMPLE
-        ]
-        scores.work = Work.of(rows)
-        return scores
+            output.losses.update(their_sums)
+            for index, (names, array) in their_found.items():
+                output.tokens[by_index[index]] = dict(zip(names, array, strict=True))
+                output.ranks[by_index[index]] = rank
+        return output
+
+    def _plan(
+        self, samples: Sequence[Sample], teacher: Teacher | None, output: ForwardOutput
+    ) -> list[tuple[MicroBatch, Teacher | None]]:
+        """This rank's micro-batches, each with one teacher. It counts the work in `output`."""
+        by_teacher: dict[Teacher | None, list[Sample]] = defaultdict(list)
+        for sample in samples:
+            by_teacher[teacher and teacher.teacher_for(sample)].append(sample)
+        batches, all_rows, budget = [], [], self.config.train.micro_batch_tokens
+        for own_teacher, members in by_teacher.items():
+            plans = plan(members, budget, self.cluster.size, self.share_prompts)
+            batches += [(batch, own_teacher) for batch in plans[self.cluster.rank]]
+            rows = [r for own in plans for batch in own for r in batch if r[0] is not DUMMY_SAMPLE]
+            output.teacher_flops += own_teacher.flops(Work.of(rows)) if own_teacher else 0
+            all_rows += rows
+        output.work = Work.of(all_rows)
+        return batches
+
+    def _run_model(
+        self, batch: MicroBatch, teacher: Teacher | None, loss: HeadLoss | None
+    ) -> tuple[Tensor, ...]:
+        comparison = None
+        if teacher:
+            teacher_output = teacher.output([sample for row in batch for sample in row])
+            comparison = Comparison(teacher_output, self.config.objective, self.config.overlap_k)
+        return self.model(pack(batch, self.share_prompts, self.cluster.device), comparison, loss)
+
+
+def _head_loss(
+    losses: Callable[[dict[str, Tensor]], dict[str, Tensor]] | None, tokenwise: bool, scale: float
+) -> HeadLoss:
+    if losses is None:  # ZeRO needs a backward pass for a dummy micro-batch too. Its loss is 0.
+        return HeadLoss(lambda columns: 0 * columns["logprobs"].sum(), tokenwise=True)
+    return HeadLoss(lambda columns: losses(columns)["loss"], tokenwise, scale)

@@ -3,7 +3,6 @@
 import math
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -104,6 +103,7 @@ class ZeroModel:
         self.engine, *_ = deepspeed.initialize(model=module, optimizer=optimizer, config=settings)
         self.parameter_groups = len(optimizer.param_groups)
         self.scales_loss = dtype == torch.float16
+        self._tried_scales: list[float] = []  # the loss scales at which this update has failed
         if self.scales_loss:  # at the lowest scale, an overflow is one more skipped update
             self.engine.optimizer.loss_scaler.raise_error_at_min_scale = False
 
@@ -119,6 +119,15 @@ class ZeroModel:
         if self.scales_loss:
             self.engine.optimizer.loss_scale = scale
 
+    def lower_loss_scale(self, loss: float) -> bool:
+        """Call it after a gradient that was not finite. It says whether another try could help."""
+        if self._tried_scales[-1] > 1 and math.isfinite(loss):
+            self.set_loss_scale(max(self._tried_scales[-1] / 4, 1))
+            return True
+        self.set_loss_scale(self._tried_scales[0])  # The scale was not the cause.
+        self._tried_scales.clear()
+        return False
+
     def expect_backward(self, last: bool) -> None:
         """Call before each forward pass that will have a backward one; `last` ends the sum."""
         self.engine.set_gradient_accumulation_boundary(last)
@@ -131,9 +140,11 @@ class ZeroModel:
         """Update the weights. The gradient's norm before clipping; None if it was not finite."""
         for group in self.engine.optimizer.param_groups:
             group["lr"] = lr
+        self._tried_scales.append(self.loss_scale)
         self.engine.step()
         if not self.engine.was_step_applied():
             return None
+        self._tried_scales.clear()
         norm = float(self.engine.get_global_grad_norm())
         if not math.isfinite(norm):
             raise RuntimeError("DeepSpeed applied a gradient that is not finite.")
@@ -238,11 +249,11 @@ class FrozenModel:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self._module(*args, **kwargs)
 
-    @contextmanager
-    def on_device(self) -> Iterator[None]:
+    def to_device(self) -> None:
         if self._moves:
             self._module.to(self._device)
-        yield
+
+    def offload(self) -> None:
         if self._moves:
             self._module.to("cpu")
 

@@ -1,1 +1,1 @@
-"""Three teachers behind one interface: a local model, a server, and the student itself."""
+"""The teachers, behind the one interface in `base.py`. No other folder knows their kinds."""

@@ -1,45 +1,65 @@
-"""What the loop asks of a teacher."""
+"""What the trainer and the rollout ask of any teacher."""
 
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from glassloop.rollout.engines.base import Generator
-from glassloop.trainer.divergence import Opinion
-from glassloop.trainer.model.packing import Sample, Work
-from glassloop.trajectory import Group
+from glassloop.trainer.divergence import TeacherOutput
+from glassloop.trainer.model.packing import Work
+from glassloop.trajectory import Group, Problem, Sample
 
 
 class Teacher:
-    """Every rank makes the same calls."""
+    """Every rank makes the same calls, except for `prefetch`."""
 
-    works_ahead = False  # whether it can judge a group while others are being sampled
+    uses_hints = False  # whether it sees more than the student's prompt
 
-    def look_ahead(self, group: Group) -> Callable[[], None]:
-        """Start on this rank's group. The result waits, and sets each trajectory's `opinion`."""
+    def prefetch(self, group: Group) -> None:
+        """This rank has finished sampling the group. The teacher may start work on it."""
+
+    def prepare(self, groups: Sequence[Group]) -> None:
+        """Get ready to score these groups."""
+
+    def teacher_for(self, sample: Sample) -> "Teacher | None":
+        """The teacher whose `output` covers this sample, if any does."""
+        return self
+
+    def output(self, samples: list[Sample]) -> TeacherOutput:
+        """The teacher's predictions for the response tokens of one micro-batch, in order."""
         raise NotImplementedError
 
-    def attending(self, samples: Sequence[Sample]) -> AbstractContextManager[None]:
-        """Opinions on these samples can be had inside the block."""
+    def entropies(self, samples: Sequence[Sample]) -> dict[Sample, np.ndarray]:
+        """The entropy of its prediction at each response token."""
         raise NotImplementedError
 
-    def opinion(self, samples: list[Sample]) -> Opinion:
-        """On the response tokens of one micro-batch, in order."""
-        raise NotImplementedError
+    def after_step(self, student: Any, updated: bool) -> None:
+        """Scoring is over. `updated` says whether the student was trained meanwhile."""
 
-    def writing(self) -> AbstractContextManager[Generator]:
-        """The teacher as an engine, for completions of its own."""
+    def engines(self, problems: Mapping[str, Problem]) -> Iterator[tuple[Generator, list[str]]]:
+        """For writing responses: one engine after another, each with its share of these keys."""
         raise NotImplementedError
 
     def flops(self, work: Work) -> int:
-        """What a forward pass costs the trainer's devices."""
+        """What its forward pass costs the trainer's devices."""
         return 0
 
+    def stats(self) -> dict[str, Any]:
+        return {"uses_hints": True} if self.uses_hints else {}
 
-def as_seen(sample: Sample, width: int) -> Sample:
-    """After its hint, if it has one, and with 0 for each padding id that the teacher lacks."""
-    prompt = sample.prompt_ids if sample.hint_ids is None else sample.hint_ids
-    prompt, response = (np.where(ids < width, ids, 0) for ids in (prompt, sample.response_ids))
+    def save(self, checkpoint: Path) -> None:
+        """Write any state that resuming needs."""
+
+    def restore(self, checkpoint: Path) -> None:
+        """Read that state back."""
+
+
+def within_vocabulary(sample: Sample, width: int) -> Sample:
+    """The student's head may be padded further than the teacher's. Such ids are replaced by 0."""
+    prompt, response = (
+        np.where(ids < width, ids, 0) for ids in (sample.prompt_ids, sample.response_ids)
+    )
     return replace(sample, prompt_ids=prompt, response_ids=response)

@@ -1,12 +1,13 @@
-"""Whether a teacher can teach this student, settled before any weights load."""
+"""Checks, before any weights load, that each teacher can teach this student."""
 
 import logging
-from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from collections.abc import Set
+from contextlib import ExitStack, closing
 from dataclasses import dataclass
+from functools import partial
 
-from glassloop.configs.schema import Config
-from glassloop.errors import UserError
+from glassloop.configs.schema import Config, TeacherConfig
+from glassloop.errors import UserError, did_you_mean
 from glassloop.rollout.data.survey import Problems
 from glassloop.rollout.engines.vllm_client import KEY_VARIABLE, ServerError, VllmClient
 from glassloop.rollout.envs.loading import is_users_own, may_change_prompt
@@ -19,33 +20,70 @@ _SAME_FAMILY = "Token ids pass from one to the other: choose a teacher of the st
 _SHORTER = "lower rollout.max_new_tokens, rollout.max_episode_tokens or data.max_prompt_tokens."
 
 
-@dataclass(frozen=True)
-class Served:
-    server: VllmClient
-    k: int  # the top tokens to ask for
-    width: int  # it accepts the ids below this
+@dataclass(frozen=True, eq=False)
+class CheckedTeacher:
+    config: TeacherConfig
+    context: int | None = None  # the longest sample that it can score
+    client: VllmClient | None = None  # This and the next two are set only for a server.
+    top_k: int = 0  # how many of the likeliest tokens to ask for
+    width: int = 0  # The server accepts the ids below this.
 
 
-@contextmanager
-def checked_teacher(
-    config: Config, chat: ChatTokenizer, needed: int
-) -> Iterator[tuple[Served | None, int | None]]:
-    """Any server, and the longest sample that the teacher can score, which is at least `needed`."""
-    if config.teacher.kind != "served":
-        name = config.teacher.model
-        yield None, _check_local(name, config, chat, needed) if name else None
-        return
-    with closing(VllmClient(config.teacher)) as server:
-        context = _check_model(server, needed)
-        _check_served_tokens(server, chat)
-        k = min(max(config.objective.top_k or 0, config.overlap_k), len(chat.tokenizer))
-        _check_top_k(server, k)
-        served = Served(server, k, _served_width(server, chat))
-        server.retry_for_s = config.teacher.retry_for_s
-        yield served, context
+def check_teachers(
+    config: Config,
+    chat: ChatTokenizer,
+    needed: int,
+    sources: Set[str],
+    training: bool,
+    stack: ExitStack,
+) -> dict[str | None, CheckedTeacher]:
+    """Each source's teacher, which can score `needed` tokens. The key None is the default one."""
+    settings = config.teacher.each()
+    if training:  # Validation alone may lack some of training's sources.
+        for source in sorted(config.teacher.by_source.keys() - sources):
+            raise UserError(
+                f"teacher.by_source names {source!r}, but no row has that source."
+                + (
+                    did_you_mean(source, sources)
+                    or f" The sources are {', '.join(sorted(sources))}."
+                )
+            )
+    if settings and None not in settings and (untaught := sources - settings.keys()):
+        raise UserError(
+            f"The rows of {min(untaught)!r} have no teacher. Add that source to teacher.by_source, "
+            "or set teacher.model or teacher.url for all other sources."
+        )
+    if config.teacher.self_distill:  # Held-out prompts have no hints, so validation needs none.
+        return {None: CheckedTeacher(config.teacher)} if training else {}
+
+    checked: dict[tuple[str | None, str | None], CheckedTeacher] = {}  # Sources can share one.
+    for key, own in settings.items():
+        try:
+            if (own.model, own.url) not in checked:
+                check = partial(_check_served, stack) if own.url else _check_local
+                checked[own.model, own.url] = check(own, config, chat, needed)
+        except UserError as error:
+            raise (UserError(f"For teacher.by_source.{key}: {error}") if key else error) from None
+    return {key: checked[own.model, own.url] for key, own in settings.items()}
+
+
+def _check_served(
+    stack: ExitStack, own: TeacherConfig, config: Config, chat: ChatTokenizer, needed: int
+) -> CheckedTeacher:
+    server = stack.enter_context(closing(VllmClient(own)))
+    context = _check_model(server, needed)
+    _check_served_tokens(server, chat)
+    k = min(max(config.objective.top_k or 0, config.overlap_k), len(chat.tokenizer))
+    _check_top_k(server, k)
+    width = _served_width(server, chat)
+    server.retry_for_s = own.retry_for_s
+    return CheckedTeacher(own, context, server, k, width)
 
 
 def check_hints(config: Config, problems: Problems) -> None:
+    """Self-distillation needs something to show its teacher."""
+    if not config.teacher.self_distill:
+        return
     rewarded = config.has_reward or is_users_own(config.rollout.env)
     if rewarded and config.objective.on_policy_fraction == 1:
         return
@@ -73,7 +111,9 @@ def completion_source(config: Config, problems: Problems) -> str | None:
         none = len(lacking) == len(problems) and not config.data.completion_key
         source = "teacher" if none and not config.teacher.self_distill else "data"
     if source == "teacher" and config.teacher.self_distill:
-        raise UserError("A moving average writes nothing: set objective.off_policy_source=data.")
+        raise UserError(
+            "A moving average cannot write responses. Set objective.off_policy_source=data."
+        )
     if source == "data" and may_change_prompt(config.rollout.env):
         raise UserError(
             "The data's completions would be trained on without the prompt and the tools of "
@@ -90,7 +130,10 @@ def completion_source(config: Config, problems: Problems) -> str | None:
     return source
 
 
-def _check_local(name: str, config: Config, chat: ChatTokenizer, needed: int) -> int | None:
+def _check_local(
+    own: TeacherConfig, config: Config, chat: ChatTokenizer, needed: int
+) -> CheckedTeacher:
+    name = str(own.model)
     shape, tokenizer = open_tokenizer(name, config.model.trust_remote_code, "teacher.model")
     theirs = tokenizer.get_vocab()
     if differing := [(i, t) for t, i in chat.tokenizer.get_vocab().items() if theirs.get(t) != i]:
@@ -103,7 +146,7 @@ def _check_local(name: str, config: Config, chat: ChatTokenizer, needed: int) ->
         raise UserError(
             f"The teacher's context of {context} tokens cannot hold {needed}: {_SHORTER}"
         )
-    return context
+    return CheckedTeacher(own, context)
 
 
 def _check_model(server: VllmClient, needed: int) -> int | None:
@@ -122,7 +165,9 @@ def _check_model(server: VllmClient, needed: int) -> int | None:
             f"{server.url} serves {', '.join(models) or 'nothing'}, not {server.model}. "
             "Set teacher.model to what it serves, or to null."
         )
-    if (context := models[server.model]) and context <= needed:  # it must add one token
+    if (
+        context := models[server.model]
+    ) and context <= needed:  # A request generates one token too.
         raise UserError(
             f"The server's context of {context} tokens is too short. Start it with "
             f"--max-model-len {needed + 1} or more, or {_SHORTER}"
@@ -131,7 +176,7 @@ def _check_model(server: VllmClient, needed: int) -> int | None:
 
 
 def _check_served_tokens(server: VllmClient, chat: ChatTokenizer) -> None:
-    """A server does not hand out its vocabulary, but it spells any ids that it is given."""
+    """A server does not list its vocabulary, but it decodes any ids that it is given."""
     ids = sorted(chat.tokenizer.get_vocab().values())
     for start in range(0, len(ids), 8192):
         part = ids[start : start + 8192]

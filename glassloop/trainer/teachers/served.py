@@ -1,74 +1,69 @@
-"""A teacher behind a vLLM server. It is asked about each group as that ends."""
+"""A teacher behind a vLLM server. It is asked about each group as soon as that group has ended."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import numpy as np
 
 from glassloop.distributed import Cluster
 from glassloop.rollout.engines.base import Generator
 from glassloop.rollout.engines.vllm_client import TopK, VllmClient
-from glassloop.trainer.divergence import Opinion, TopTokens
-from glassloop.trainer.model.packing import DUMMY_SAMPLE, Sample, to_device
-from glassloop.trainer.teachers.base import Teacher, as_seen
-from glassloop.trajectory import Group
+from glassloop.trainer.divergence import TeacherOutput, TopTokens
+from glassloop.trainer.model.packing import DUMMY_SAMPLE, to_device
+from glassloop.trainer.teachers.base import Teacher
+from glassloop.trajectory import Group, Problem, Sample
+
+Answers = dict[tuple[str, int], TopK]  # by group id and repetition
 
 
 class ServedTeacher(Teacher):
-    works_ahead = True
+    """It asks for the top `k` tokens, and sends only the ids below `width`."""
 
-    def __init__(self, server: VllmClient, k: int, width: int, cluster: Cluster) -> None:
-        self._server, self._k, self._width, self._cluster = server, k, width, cluster
-        self._known: dict[int, TopK] = {}
+    def __init__(self, client: VllmClient, k: int, width: int, cluster: Cluster) -> None:
+        self._client, self._width, self._k, self._cluster = client, width, k, cluster
+        self._pending: dict[str, Callable[[], Answers]] = {}  # this rank's requests, by group id
+        self._answers: Answers = {}
+        blank = np.zeros((len(DUMMY_SAMPLE.response_ids), k), np.float32)
+        self._blank = TopK(blank[:, 0], blank.astype(np.int32), blank)
 
-    def look_ahead(self, group: Group) -> Callable[[], None]:
-        answer = self._ask(
-            [
-                Sample(number, group.group_id, group.prompt_of(t), t.response_ids)
-                for number, t in enumerate(group.trajectories)
-                if len(t.response_ids)
-            ]
-        )
+    def prefetch(self, group: Group) -> None:
+        trajectories = [t for t in group.trajectories if len(t.response_ids)]
+        sequences = [np.append(group.prompt_of(t), t.response_ids) for t in trajectories]
+        requests = [
+            (np.where(ids < self._width, ids, 0).tolist(), len(t.response_ids))
+            for ids, t in zip(sequences, trajectories, strict=True)
+        ]
+        wait = self._client.score(requests, self._k)
 
-        def attach() -> None:
-            for number, opinion in answer().items():
-                group.trajectories[number].opinion = opinion
+        def answers() -> Answers:
+            found = {}
+            for trajectory, top in zip(trajectories, wait(), strict=True):
+                top.logprobs[trajectory.response_ids >= self._width] = np.nan
+                found[group.group_id, trajectory.repetition_id] = top
+            return found
 
-        return attach
+        self._pending[group.group_id] = answers
 
-    @contextmanager
-    def attending(self, samples: Sequence[Sample]) -> Iterator[None]:
+    def prepare(self, groups: Sequence[Group]) -> None:
+        """Ask about any group that no rank has prefetched. Then wait, and share all the answers."""
         cluster = self._cluster
-        unseen = [sample for sample in samples if sample.opinion is None]
-        self._known = {sample.index: sample.opinion for sample in samples}
-        for share in cluster.gather_or_raise(self._ask(unseen[cluster.rank :: cluster.size])):
-            self._known |= share
-        blank = np.zeros((len(DUMMY_SAMPLE.response_ids), self._k), np.float32)
-        self._known[DUMMY_SAMPLE.index] = TopK(blank[:, 0], blank.astype(np.int32), blank)
-        yield
-        self._known = {}
+        asked = {key for share in cluster.gather(list(self._pending)) for key in share}
+        missing = [group for group in groups if group.group_id not in asked]
+        for group in missing[cluster.rank :: cluster.size]:
+            self.prefetch(group)
+        mine = [self._pending.pop(g.group_id) for g in groups if g.group_id in self._pending]
+        shares = cluster.gather_or_raise(lambda: [wait() for wait in mine])
+        self._answers = {key: top for share in shares for own in share for key, top in own.items()}
 
-    def opinion(self, samples: list[Sample]) -> Opinion:
-        parts = zip(*(self._known[sample.index] for sample in samples), strict=True)
+    def output(self, samples: list[Sample]) -> TeacherOutput:
+        answers = [
+            self._blank
+            if s is DUMMY_SAMPLE
+            else self._answers[s.group_id, s.trajectory.repetition_id]
+            for s in samples
+        ]
+        parts = zip(*answers, strict=True)
         own, ids, top = (to_device(np.concatenate(part), self._cluster.device) for part in parts)
         return lambda at: TopTokens(own[at], ids[at].long(), top[at])
 
-    @contextmanager
-    def writing(self) -> Iterator[Generator]:
-        yield self._server
-
-    def _ask(self, samples: Sequence[Sample]) -> Callable[[], dict[int, TopK]]:
-        seen = [as_seen(sample, self._width) for sample in samples]
-        asked = [
-            (s.prompt_ids.tolist() + s.response_ids.tolist(), len(s.response_ids)) for s in seen
-        ]
-        answer = self._server.score(asked, self._k)
-
-        def by_index() -> dict[int, TopK]:
-            found = {}
-            for sample, top in zip(samples, answer(), strict=True):
-                top.logprobs[sample.response_ids >= self._width] = np.nan
-                found[sample.index] = top
-            return found
-
-        return by_index
+    def engines(self, problems: Mapping[str, Problem]) -> Iterator[tuple[Generator, list[str]]]:
+        yield self._client, list(problems)

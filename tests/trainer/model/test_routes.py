@@ -13,7 +13,7 @@ from support.tiny import VOCAB, configure, make_groups, make_tokenizer, open_mod
 from glassloop import UserError
 from glassloop.configs.schema import TrainConfig
 from glassloop.trainer.model.attention import SharedPrompts
-from glassloop.trainer.model.head import ChunkedHead, Loss
+from glassloop.trainer.model.head import ChunkedHead, HeadLoss
 from glassloop.trainer.model.logprob_model import ForwardMode, LogprobModel, load_model
 from glassloop.trainer.model.packing import DUMMY_SAMPLE, Sample, pack, plan, row_tokens
 from glassloop.trainer.model.probe import take_best_route
@@ -40,7 +40,7 @@ def assert_own_scores(scorer, model, route, samples, backward=False):
     plain = [plain_scores(model, s.prompt_ids, s.response_ids, 0.7) for row in batch for s in row]
     expected = torch.cat([torch.stack(pair) for pair in plain], dim=1)
     mix = torch.randn(expected.shape, generator=torch.Generator().manual_seed(0))
-    loss = Loss(lambda c: (mix * torch.stack([*c.values()])).sum(), ("logprobs", "entropy"))
+    loss = HeadLoss(lambda c: (mix * torch.stack([*c.values()])).sum(), ("logprobs", "entropy"))
     found, value = scorer(pack(batch, route.shares_prompts, CPU), None, loss if backward else None)
     if backward:
         (2 * value).backward()
@@ -100,10 +100,10 @@ def test_damaged_weights_are_the_users_to_fix(models, tmp_path):
 
 
 @pytest.mark.parametrize(("by_token", "products"), [(True, 3), (False, 4)])
-def test_the_head_makes_logits_once_and_a_chunk_at_a_time(by_token, products):
+def test_the_head_makes_logits_once_and_a_chunk_at_a_time(tokenwise, products):
     head = ChunkedHead(torch.nn.Linear(8, 1000, bias=False), softcap=None, chunk=16)
     hidden, targets = torch.randn(200, 8, requires_grad=True), torch.zeros(200, dtype=torch.long)
-    loss = Loss(lambda columns: columns["logprobs"].sum(), by_token=by_token)
+    loss = HeadLoss(lambda columns: columns["logprobs"].sum(), tokenwise=tokenwise)
     with torch.profiler.profile(record_shapes=True) as profile:
         head(hidden, targets, 1.0, None, loss)[1].backward()
     events = profile.events()
