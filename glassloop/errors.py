@@ -1,6 +1,7 @@
-"""The errors that are the user's to fix."""
+"""The errors that the user can fix, and helpers that write their messages."""
 
 from collections.abc import Iterable
+from dataclasses import dataclass
 from difflib import get_close_matches
 
 
@@ -8,8 +9,20 @@ class UserError(Exception):
     """A mistake in a config, a file or a command. Its message names the cause and the fix."""
 
 
+@dataclass(eq=False)
+class LineError(UserError):
+    """A mistake on one line of a file."""
+
+    path: object
+    line: int
+    cause: str
+
+    def __str__(self) -> str:
+        return f"{self.path}, line {self.line}: {self.cause}"
+
+
 class Halt(UserError):
-    """Raised on every rank while the weights are those of a whole step, which is then saved."""
+    """Ends a run with a checkpoint. Every rank raises it, and never during a step's updates."""
 
 
 def did_you_mean(word: str, choices: Iterable[str], cutoff: float = 0.6) -> str:

@@ -9,7 +9,7 @@ from typing import Any
 
 from glassloop.configs.schema import RewardConfig, SandboxConfig
 from glassloop.errors import UserError, did_you_mean
-from glassloop.rollout.data.columns import ANSWER, Column
+from glassloop.rollout.data.columns import ANSWER, Column, DataRow, find_field
 from glassloop.rollout.data.readers import read_rows
 from glassloop.rollout.rewards.gold import READERS
 from glassloop.rollout.rewards.grader import Grader
@@ -24,27 +24,27 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--reward", required=True, metavar="NAME", help="math, choice, exact, code, file.py:name")
     add("--response-key", default="response", help="the responses' column; a.b for a nested one")
     add("--answer-key", default="answer", help="the gold answers' column")
-    add("--timeout", type=float, default=defaults.timeout_s, help="seconds for one response")
-    add("--threshold", type=float, default=defaults.correct_threshold, help="least correct score")
+    add("--timeout", type=float, default=defaults.timeout_s, help="seconds to grade a response")
+    add("--threshold", type=float, default=defaults.correct_threshold, help="lowest correct score")
     add("--code-timeout", type=float, default=SandboxConfig().timeout_s, help="seconds for tests")
-    add("--allow-unisolated", action="store_true", help="run code even where bubblewrap cannot")
+    add("--allow-unisolated", action="store_true", help="run code even without a sandbox")
 
 
 def run(args: argparse.Namespace) -> None:
-    if not (0 < args.timeout < math.inf and math.isfinite(args.threshold) and args.reward):
-        raise UserError("Give --reward a name, --timeout a number above 0, --threshold a number.")
-    if not 0 < args.code_timeout < math.inf:
-        raise UserError("Give --code-timeout a number of seconds above 0.")
+    if not (0 < args.timeout < math.inf and 0 < args.code_timeout < math.inf):
+        raise UserError("--timeout and --code-timeout each need a number of seconds above 0.")
+    if not (args.reward and math.isfinite(args.threshold)):
+        raise UserError("--reward needs a name, and --threshold needs a finite number.")
     rows = read_rows(args.file)
     responses = _column(rows, args.response_key, "--response-key")
-    # `code`, or a reward of the user's own, may need no gold answer.
+    # The `code` reward and users' own rewards may need no gold answer.
     needed = args.reward in READERS or args.answer_key != "answer"
     answers = _column(rows, args.answer_key, "--answer-key", needed)
     config = RewardConfig(
         name=args.reward, timeout_s=args.timeout, correct_threshold=args.threshold
     )
     sandbox = SandboxConfig(timeout_s=args.code_timeout, allow_unisolated=args.allow_unisolated)
-    if args.reward == "code" and args.answer_key == "answer":  # verl's rows hold the tests there
+    if args.reward == "code" and args.answer_key == "answer":  # verl keeps tests as the answer
         answers = list(map(Column(ANSWER, rows), rows))
     grades = []
     with Grader(config, sandbox) as grader:
@@ -60,8 +60,8 @@ def run(args: argparse.Namespace) -> None:
     print(printable(_summary(grades)), file=sys.stderr)
 
 
-def _column(rows: list[dict[str, Any]], key: str, flag: str, needed: bool = True) -> list[Any]:
-    values = [_field(row, key) for row in rows]
+def _column(rows: list[DataRow], key: str, flag: str, needed: bool = True) -> list[Any]:
+    values = [find_field(row, key) for row in rows]
     if needed and all(value is None for value in values):
         columns = list(dict.fromkeys(name for row in rows for name in row))
         raise UserError(
@@ -69,13 +69,6 @@ def _column(rows: list[dict[str, Any]], key: str, flag: str, needed: bool = True
             f"Set {flag} to one of the file's columns: {', '.join(columns)}."
         )
     return values
-
-
-def _field(row: Any, key: str) -> Any:
-    if not isinstance(row, dict):
-        return None
-    outer, _, inner = key.partition(".")
-    return row[key] if key in row else _field(row.get(outer), inner)
 
 
 def _record(grade: Grade) -> dict[str, Any]:

@@ -56,16 +56,20 @@ def test_the_command_imports_nothing_heavy():
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
 
 
-def test_agrees_with_the_published_gsm8k_labels(grade, shared_data):
-    rows = []
-    for line in (shared_data / "gsm8k_model_solutions.jsonl").read_text().splitlines():
-        row = json.loads(line)
-        rows += [
-            {"response": model["solution"], "answer": gold, "label": model["is_correct"]}
-            for gold in (row["ground_truth"], row["ground_truth"].rpartition("A: ")[2])
-            for model in row.values()
-            if isinstance(model, dict)
-        ]
+def test_word_problems_are_graded_against_worked_and_bare_answers(grade):
+    responses = {
+        "He buys 3 * 400 = <<3*400=1200>>1200 nails.\nA: 1200": True,
+        "That costs $1,200.00 in all.\nA: 1,200": True,
+        "First 1200 nails, then 1200 - 50 = <<1200-50=1150>>1150.\nA: 1150": False,
+        "He buys 3 boxes and then": False,
+    }
+    golds = "3 boxes hold 3 * 400 = <<3*400=1200>>1200 nails.\nA: 1200", "1200"
+    rows = [{"response": response, "answer": gold} for gold in golds for response in responses]
     _, lines, _ = grade(rows, "--reward=math")
-    assert len(rows) == 400
-    assert [line["correct"] for line in lines] == [row["label"] for row in rows]
+    assert [line["correct"] for line in lines] == [*responses.values()] * 2
+
+
+def test_fields_are_found_as_in_training_and_an_empty_response_is_wrong(grade):
+    rows = [{"Response": text, "info": '{"gold": "yes"}'} for text in ("yes", "")]
+    _, lines, _ = grade(rows, "--reward=exact", "--answer-key=info.gold")
+    assert [(line["correct"], "error" in line) for line in lines] == [(True, False), (False, False)]

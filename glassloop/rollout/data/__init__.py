@@ -1,1 +1,1 @@
-"""Files, hub ids and built-in tasks in, problems out."""
+"""Loads problems from files, hub data sets and built-in tasks."""

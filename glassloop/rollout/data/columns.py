@@ -1,15 +1,16 @@
-"""Which column holds what. In each list of names, the earlier one wins."""
+"""Finds the fields of a data row. In each list of column names below, the earlier name wins."""
 
 import ast
 import json
 import math
-import re
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from typing import Any
 
+DataRow = dict[str, Any]  # one record of a data set, by column name
+
 PROMPT = ("prompt", "messages", "question", "problem", "query", "instruction", "input")
-# Beside a bare answer, `solution` is the worked text; alone, it is TRL's gold answer.
+# `solution` comes last: it is TRL's gold answer, but a worked solution where there is an `answer`.
 ANSWER = (
     "reward_model.ground_truth", "answer", "ground_truth", "final_answer", "expected_answer",
     "gold", "label", "target", "solution",
@@ -24,61 +25,60 @@ _ABSENT = object()
 
 
 def in_metadata(names: Iterable[str]) -> list[str]:
-    """Each name as a column, then as a field of slime's and verl's metadata."""
+    """Each name as a column, and then as a field of the metadata that slime and verl keep."""
     return [parent + name for name in names for parent in ("", "metadata.", "extra_info.")]
 
 
 class Column:
-    """The first of some names that a row has. Case is ignored, and dots reach nested fields."""
+    """Reads from each row the first of several names that it has, with `find_field`."""
 
     def __init__(
         self,
         names: Iterable[str],
-        rows: Iterable[dict[str, Any]],
+        rows: Iterable[DataRow],
         fields: Mapping[str, set[str]] | None = None,
     ) -> None:
-        """`fields` are the rows' columns with their objects' keys: no other name costs a pass."""
+        """`fields` is `PackedRows.columns`. It saves a pass over the rows for each absent name."""
         if fields is not None:
             paths = [*fields, *(f"{head}.{field}" for head in fields for field in fields[head])]
             known = {str(path).lower() for path in paths}
             names = [n for n in names if known & {n.lower(), ".".join(n.lower().split(".")[:2])}]
-        self.names = [n for n in names if any(not is_blank(_find(row, n)) for row in rows)]
+        self.names = [n for n in names if any(not is_blank(find_field(row, n)) for row in rows)]
 
-    def __call__(self, row: dict[str, Any]) -> Any:
+    def __call__(self, row: DataRow) -> Any:
         """The row's value, or None. A blank cell never falls through to another column."""
         for name in self.names:
-            if (value := _find(row, name)) is not _ABSENT:
+            if (value := find_field(row, name, _ABSENT)) is not _ABSENT:
                 return None if is_blank(value) else value
         return None
+
+
+def find_field(row: Any, name: str, default: Any = None) -> Any:
+    """A row's field, ignoring case. A dot reaches a nested field, also in a cell of JSON text."""
+    if not isinstance(row, dict):
+        return default
+    if name in row:
+        return row[name]
+    head, dot, rest = name.partition(".")
+    if dot and isinstance(inner := row.get(head), dict) and rest in inner:  # a shortcut for speed
+        return inner[rest]
+    for key, value in row.items():
+        if str(key).lower() == name.lower():
+            return value
+    return find_field(from_cell(find_field(row, head)), rest, default) if dot else default
 
 
 def is_blank(value: Any) -> bool:
     if isinstance(value, str):
         return not value.strip()
     # pandas writes a missing value as NaN.
-    return value is None or value is _ABSENT or (isinstance(value, float) and math.isnan(value))
+    return value is None or (isinstance(value, float) and math.isnan(value))
 
 
 def from_cell(value: Any) -> Any:
-    """The list or object that a text spells in JSON, or as pandas does; else the value itself."""
-    if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
-        with suppress(ValueError, RecursionError):
-            return json.loads(value)
-        if re.match(r"\[?\{'\w+': ", value):
+    """Decode a cell that holds JSON, or a Python literal from pandas. Any other stays as it is."""
+    if isinstance(value, str) and value.lstrip().startswith(("[", "{", '"')):
+        for decode in (json.loads, ast.literal_eval):
             with suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
-                return ast.literal_eval(value)
+                return from_cell(decode(value))  # some data sets encode a cell twice
     return value
-
-
-def _find(fields: Any, name: str) -> Any:
-    if not isinstance(fields, dict):
-        return _ABSENT
-    if name in fields:
-        return fields[name]
-    head, dot, rest = name.partition(".")
-    if dot and isinstance(inner := fields.get(head), dict) and rest in inner:  # the quick way
-        return inner[rest]
-    for key, value in fields.items():
-        if str(key).lower() == name.lower():
-            return value
-    return _find(from_cell(_find(fields, head)), rest) if dot else _ABSENT

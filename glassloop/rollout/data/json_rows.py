@@ -1,118 +1,89 @@
-"""JSON and JSON Lines, a row at a time: a run of values, each a row or an array of rows."""
+"""Parses JSON and JSON Lines: a series of values, each of which is a row or an array of rows."""
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Any
 
-from glassloop.errors import UserError
-from glassloop.rollout.data.packed import MAX_DEPTH, MAX_ROW, TOO_DEEP, TOO_LARGE, Row
+from glassloop.errors import LineError
+from glassloop.rollout.data.columns import DataRow
+from glassloop.rollout.data.packed import MAX_DEPTH, MAX_ROW, TOO_DEEP, TOO_LARGE
 
-CHUNK = 2**20
-WRAPPERS = ("data", "rows", "records", "examples", "items")
+WRAPPERS = ("data", "rows", "records", "examples", "items")  # as in {"data": [row, ...]}
 STARTS_AS_WRAPPER = re.compile(rf'\{{\s*"({"|".join(WRAPPERS)})"\s*:\s*\[')
-BETWEEN_VALUES = re.compile(r"[\s,\ufeff]*")  # files joined by `cat` keep their byte-order marks
-SPACE = re.compile(r"\s*")
+# These two find the next value. Files that were joined by `cat` keep their byte-order marks.
+NEXT_VALUE, NEXT_IN_ARRAY = re.compile(r"[^\s,\ufeff]"), re.compile(r"\S")
 
 
-def json_rows(path: Path, file: TextIO) -> Iterator[Row]:
-    stream = _Stream(path, file)
-    while first := stream.skip(BETWEEN_VALUES):
-        if first == "[":
-            for number, item in enumerate(stream.items(), 1):
-                yield item if isinstance(item, dict) else stream.refuse(_item(number))
-            continue
-        row = stream.value()
-        if not isinstance(row, dict):
-            stream.refuse(f"the value {_NO_OBJECT}")
-        inner = next(iter(row.values())) if len(row) == 1 and next(iter(row)) in WRAPPERS else None
-        for number, item in enumerate(inner if isinstance(inner, list) else [row], 1):
-            yield item if isinstance(item, dict) else stream.refuse(_item(number))
+def json_rows(path: Path, text: str) -> Iterator[DataRow]:
+    parser = _Parser(path, text)
+    while first := parser.skip_to(NEXT_VALUE):
+        items = parser.array_items() if first == "[" else _unwrapped(parser.value())
+        for number, item in enumerate(items, 1):
+            if not isinstance(item, dict):
+                what = f"item {number} of the array" if first in "[{" else "the value"
+                fix = 'Write each row as {"column": value, ...}.'
+                raise parser.error(f"{what} is not an object. {fix}")
+            yield item
 
 
-_NO_OBJECT = 'is not an object. Write each row as {"column": value, ...}.'
+def _unwrapped(value: Any) -> Iterable[Any]:
+    key = next(iter(value)) if isinstance(value, dict) and len(value) == 1 else None
+    return value[key] if key in WRAPPERS and isinstance(value[key], list) else [value]
 
 
-def _item(number: int) -> str:
-    return f"item {number} of the array {_NO_OBJECT}"
+class _Parser:
+    """Decodes one row at a time, which saves memory and lets an error name the row's line."""
 
-
-class _Stream:
-    """A window on the text, which grows until it holds the value at hand."""
-
-    def __init__(self, path: Path, file: TextIO) -> None:
-        self._path, self._file = path, file
+    def __init__(self, path: Path, text: str) -> None:
+        self._path, self._text = path, text
         self._decode = json.JSONDecoder(parse_int=_integer).raw_decode
-        self._text = ""
-        self._start = self._at = 0  # of the last value, and of what follows
-        self._line = self._column = 1  # of the window's first character
+        self._start = self._end = 0  # the offsets of the latest value
 
-    def skip(self, gap: re.Pattern[str]) -> str:
-        """The first character after the gap; empty at the end of the file."""
-        while True:
-            match = gap.match(self._text, self._at)
-            self._start = self._at = match.end() if match else self._at
-            if self._at < len(self._text) or not self._read_on():
-                return self._text[self._at : self._at + 1]
+    def skip_to(self, wanted: re.Pattern[str]) -> str:
+        """Move to the next wanted character and return it, or "" at the end of the text."""
+        match = wanted.search(self._text, self._end)
+        self._start = self._end = match.start() if match else len(self._text)
+        return match[0] if match else ""
 
-    def items(self) -> Iterator[Any]:
-        self._at += 1
-        follows = self.skip(SPACE)
+    def array_items(self) -> Iterator[Any]:
+        self._end += 1
+        follows = self.skip_to(NEXT_IN_ARRAY)
         while follows != "]":
             yield self.value()
-            if (follows := self.skip(SPACE)) == ",":
-                self._at += 1
-                self.skip(SPACE)
+            if (follows := self.skip_to(NEXT_IN_ARRAY)) == ",":
+                self._end += 1
+                self.skip_to(NEXT_IN_ARRAY)
             elif follows != "]":
-                self._broken(self._at, "Expecting ',' or ']'")
-        self._at += 1
+                raise self._broken(
+                    json.JSONDecodeError("Expecting ',' or ']'", self._text, self._end)
+                )
+        self._end += 1
 
     def value(self) -> Any:
-        while True:
-            text, start = self._text, self._at
-            try:
-                value, end = self._decode(text, start)
-                if text.count("[", start, end) + text.count("{", start, end) > MAX_DEPTH:
-                    _check_depth(value)
-                self._check_size(end)
-                self._at = end
-                return value
-            except RecursionError:
-                self.refuse(f"JSON {TOO_DEEP}")
-            except json.JSONDecodeError as error:
-                # The window may have cut a string, or a token such as -Infinity or \u00e9.
-                cut = error.msg.startswith("Unterminated") or len(text) - error.pos < 16
-                if cut:
-                    self._check_size(len(text))
-                if not (cut and self._read_on()):
-                    self._broken(error.pos, error.msg.removesuffix(" at"))
+        text, start = self._text, self._start
+        try:
+            value, self._end = self._decode(text, start)
+            if text.count("[", start, self._end) + text.count("{", start, self._end) > MAX_DEPTH:
+                _check_depth(value)
+        except RecursionError:
+            raise self.error(f"JSON {TOO_DEEP}") from None
+        except json.JSONDecodeError as error:
+            raise self._broken(error) from None
+        if self._end - start > MAX_ROW and not STARTS_AS_WRAPPER.match(text, start):
+            raise self.error(f"the row {TOO_LARGE}")
+        return value
 
-    def refuse(self, cause: str) -> Any:
-        raise UserError(f"{self._path}, line {self._place(self._start)[0]}: {cause}")
+    def error(self, cause: str) -> LineError:
+        return LineError(self._path, self._text.count("\n", 0, self._start) + 1, cause)
 
-    def _broken(self, offset: int, cause: str) -> None:
-        line, column = self._place(offset)  # an unfinished row is noticed on a later line
-        self.refuse(
-            f"the JSON that starts here is broken at line {line}, column {column} ({cause}). "
-            "Correct the row or remove it."
+    def _broken(self, error: json.JSONDecodeError) -> LineError:
+        # Two places are named, since the decoder notices an unfinished row only on a later line.
+        return self.error(
+            f"the JSON that starts here is broken at line {error.lineno}, column {error.colno} "
+            f"({error.msg.removesuffix(' at')}). Correct the row or remove it."
         )
-
-    def _check_size(self, end: int) -> None:
-        if end - self._at > MAX_ROW and not STARTS_AS_WRAPPER.match(self._text, self._at):
-            self.refuse(f"the row {TOO_LARGE}")
-
-    def _read_on(self) -> bool:
-        more = self._file.read(max(CHUNK, len(self._text) - self._at))
-        if more:
-            self._line, self._column = self._place(self._at)
-            self._text, self._start, self._at = self._text[self._at :] + more, 0, 0
-        return bool(more)
-
-    def _place(self, offset: int) -> tuple[int, int]:
-        if lines := self._text.count("\n", 0, offset):
-            return self._line + lines, offset - self._text.rfind("\n", 0, offset)
-        return self._line, self._column + offset
 
 
 def _check_depth(value: Any, depth: int = 1) -> None:
@@ -124,4 +95,5 @@ def _check_depth(value: Any, depth: int = 1) -> None:
 
 
 def _integer(digits: str) -> int | str:
-    return int(digits) if len(digits) <= 4300 else digits  # Python converts no longer ones
+    """Python refuses to convert more than 4,300 digits, so a longer integer stays text."""
+    return int(digits) if len(digits) <= 4300 else digits

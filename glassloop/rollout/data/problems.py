@@ -1,4 +1,4 @@
-"""Rows in any trainer's layout, as Problems."""
+"""Turns data rows into Problems. It knows the layouts of verl, TRL, ms-swift and slime."""
 
 import re
 from collections.abc import Iterable, Iterator, Sequence
@@ -8,8 +8,8 @@ from typing import Any
 from glassloop.configs.schema import DataConfig
 from glassloop.errors import UserError, did_you_mean
 from glassloop.rollout.data import columns
-from glassloop.rollout.data.columns import Column, from_cell, in_metadata, is_blank
-from glassloop.rollout.data.packed import TOO_DEEP, PackedRows, Row
+from glassloop.rollout.data.columns import Column, DataRow, from_cell, in_metadata, is_blank
+from glassloop.rollout.data.packed import TOO_DEEP, PackedRows
 from glassloop.rollout.data.sources import load_source
 from glassloop.rollout.data.survey import Problems
 from glassloop.rollout.data.tasks import TASKS
@@ -28,9 +28,9 @@ def load_problems(
     sources = []
     for name in names:
         stem, rows = load_source(name, held_out)
-        own = DataConfig(system=config.system) if name in TASKS else config  # keys are for files
+        own = DataConfig(system=config.system) if name in TASKS else config  # tasks ignore *_key
         sources.append(_Source(name, stem, PackedRows(name, rows), own, need_prompt))
-    # One source with the category is enough: the others are told apart by their names.
+    # Only one source needs the category column. The others use their own names as the category.
     key = config.category_key
     if key and not set(names) <= set(TASKS) and not any(s.category_of.names for s in sources):
         headers = {column: None for source in sources for column in source.rows.columns}
@@ -41,14 +41,14 @@ def load_problems(
     return Problems(*sources)
 
 
-class _Source:
-    """A source's problems, each made from its row when it is asked for."""
+class _Source(Sequence[Problem]):
+    """The problems of one source. Each is made from its row on demand, to save memory."""
 
     def __init__(
         self, name: str, stem: str, rows: PackedRows, config: DataConfig, need_prompt: bool
     ) -> None:
         self._name, self.stem, self.rows, self._config = name, _encodable(stem), rows, config
-        self.category: str | None = None  # of the rows that have none
+        self.category: str | None = None  # the category of the rows that name none
 
         def column(setting: str, usual: Sequence[str], needed: bool = False) -> Column:
             key = getattr(config, setting)
@@ -74,17 +74,16 @@ class _Source:
     def __len__(self) -> int:
         return len(self.rows)
 
-    def __getitem__(self, index: int) -> Problem:
-        return self._problem(index, self.rows[index])
-
     def __iter__(self) -> Iterator[Problem]:
-        for index, row in enumerate(self.rows):
-            try:
-                yield self._problem(index, row)
-            except RecursionError:  # in a table's cell
-                raise UserError(f"{self._name}, row {index + 1}: JSON {TOO_DEEP}") from None
+        return map(self.__getitem__, range(len(self)))
 
-    def _problem(self, index: int, row: Row) -> Problem:
+    def __getitem__(self, index: int) -> Problem:  # type: ignore[override]
+        try:
+            return self._problem(index, self.rows[index])
+        except RecursionError:  # the readers do not check the depth of JSON inside a cell
+            raise UserError(f"{self._name}, row {index + 1}: JSON {TOO_DEEP}") from None
+
+    def _problem(self, index: int, row: DataRow) -> Problem:
         given, config = self._prompt_of(row), self._config
         try:
             prompt = _prompt(given) if self._prompt_of.names else ""
@@ -120,7 +119,7 @@ def _no_column(setting: str, names: Sequence[str], source: str, has: Iterable[st
 
 
 def _prompt(value: Any) -> str | list[Message]:
-    """Text, or messages that end where the model speaks. Its errors complete "the prompt ..."."""
+    """Text, or messages up to the model's turn. Each error here continues "the prompt ..."."""
     if value is None:
         raise UserError("is missing or blank")
     if isinstance(value, str) and not value.lstrip().startswith(("[", "{")):
@@ -143,7 +142,7 @@ def _prompt(value: Any) -> str | list[Message]:
 
 
 def _final_reply(value: Any) -> str | None:
-    """The text of the assistant's message that a list of messages ends in."""
+    """If the value is a list of messages that ends with the assistant's, that message's text."""
     turns = from_cell(value)
     last = turns[-1] if isinstance(turns, list) and turns else turns
     if _role(last) == "assistant":
@@ -159,7 +158,7 @@ def _role(turn: Any) -> str | None:
 def _message(turn: Any, number: int) -> Message:
     if (role := _role(turn)) not in ROLES:
         raise UserError(f"needs one of these roles in message {number}: {', '.join(ROLES)}")
-    # Parquet gives each message the fields of all the others, and templates test for presence.
+    # Parquet pads a message with the others' fields as nulls, which templates would take as set.
     message = {key: value for key, value in turn.items() if value is not None}
     content = message.get("content", "" if "tool_calls" in message else None)
     if isinstance(content, list) and all(
@@ -176,7 +175,7 @@ def _text(value: Any) -> str | None:
 
 
 def _encodable(value: Any) -> Any:
-    """The value with U+FFFD for each lone surrogate, which tokenizers and Parquet refuse."""
+    """Replace each lone surrogate with U+FFFD, because tokenizers and Parquet refuse them."""
     if isinstance(value, str):
         return value if value.isascii() else SURROGATE.sub("\ufffd", value)
     if isinstance(value, list):

@@ -1,4 +1,4 @@
-"""What a name in `data.train` or `data.eval` means: a task, a file, a folder or a hub id."""
+"""Loads a name in `data.train` or `data.eval`: a built-in task, a file, a folder or a hub id."""
 
 import os
 import re
@@ -7,23 +7,23 @@ from difflib import get_close_matches
 from pathlib import Path
 
 from glassloop.errors import UserError, did_you_mean
-from glassloop.rollout.data.packed import Row
-from glassloop.rollout.data.readers import JSON_SUFFIXES, TABLE_SUFFIXES, missing_file, stream_rows
+from glassloop.rollout.data.columns import DataRow
+from glassloop.rollout.data.readers import JSON_SUFFIXES, iter_rows, missing_file
 from glassloop.rollout.data.tasks import TASKS
 
 DATA_SET = re.compile(r"(?P<path>.+?)(?::(?P<subset>[^:@/]+))?(?:@(?P<split>[^@/]+))?", re.DOTALL)
 HUB_ID = re.compile(r"\w[\w.-]*/[\w.-]+")
-FILE_SUFFIXES = (*JSON_SUFFIXES, *TABLE_SUFFIXES, ".parquet", ".txt", ".gz", ".xlsx", ".arrow")
+FILE_SUFFIXES = (*JSON_SUFFIXES, ".csv", ".tsv", ".parquet", ".txt", ".gz", ".xlsx", ".arrow")
 
 
-def load_source(name: str, held_out: bool) -> tuple[str, Iterable[Row]]:
-    """The source's short name and its rows, at least one."""
+def load_source(name: str, held_out: bool) -> tuple[str, Iterable[DataRow]]:
+    """Return the source's short name and its rows. A source without rows is an error."""
     if name in TASKS:
         return name, TASKS[name](held_out)
     path = Path(os.path.expanduser(name))
-    # os.path answers False where pathlib raises, as for a name that is too long.
+    # os.path returns False where pathlib would raise, for example if the name is too long.
     if os.path.exists(path) and not path.is_dir():
-        return path.stem, stream_rows(path)
+        return path.stem, iter_rows(path)
 
     parts = DATA_SET.fullmatch(name)
     assert parts, "the config allows no empty name"
@@ -46,14 +46,14 @@ def load_source(name: str, held_out: bool) -> tuple[str, Iterable[Row]]:
 
 
 def _looks_like_file(path: Path) -> bool:
-    """Tells data/train.jsonl, also misspelt, from owner/name-v1.5 without asking the network."""
+    """Tell a path, even a misspelt one, from a hub id like owner/name-v1.5 without the network."""
     has_suffix = get_close_matches(path.suffix.lower(), FILE_SUFFIXES, cutoff=0.75)
     return bool(has_suffix) or os.path.isdir(path.parent)
 
 
 def _data_set_rows(
     name: str, location: str, subset: str | None, split: str | None, held_out: bool
-) -> Iterable[Row]:
+) -> Iterable[DataRow]:
     import datasets
 
     datasets.disable_progress_bars()

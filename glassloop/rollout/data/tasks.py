@@ -9,7 +9,7 @@ NOUNS = (
     "apple", "bird", "book", "bread", "cat", "chair", "cloud",
     "dog", "fish", "horse", "moon", "rain", "river", "tree",
 )  # fmt: skip
-HELD_OUT, TRAINING = 20, 124  # rows per category
+HELD_OUT, TRAINING = 20, 124  # the number of rows per category in each split
 
 
 def basics(held_out: bool) -> list[dict[str, Any]]:
@@ -39,14 +39,14 @@ def basics(held_out: bool) -> list[dict[str, Any]]:
 
 
 def basics_gold(answer: Any) -> str:
-    """Refuses other data, which the quickstart's reward would otherwise score 0 throughout."""
+    """Refuse another data set's answer, for which `basics_reward` would always give 0."""
     if not (str(answer).isdigit() or answer in NOUNS):
         raise ValueError("it grades only the built-in task's words and whole numbers")
     return str(answer)
 
 
 def basics_reward(response: str, answer: Any, row: dict[str, Any]) -> dict[str, Any]:
-    """A number is right if it is the last one written; a word, if no other noun is named."""
+    """A number is right if it is the last one written. A word must be the only noun named."""
     if str(answer).isdigit():
         pred = "".join(re.findall(r"\d+", response)[-1:])
     else:

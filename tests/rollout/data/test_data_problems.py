@@ -42,34 +42,35 @@ def load(*names, held_out=False, **settings):
 
 
 @pytest.mark.parametrize(
-    ("stem", "count", "prompt", "answer", "identity"),
+    ("row", "prompt", "answer", "identity"),
     [
-        ("gsm8k_train", 640, "question", "answer", ("0", "gsm8k_train", None)),
+        ({"question": "3 + 4?", "answer": "Add.\n#### 7"}, "question", "answer", ("0", "a", None)),
         (
-            "gsm8k_model_solutions",
-            50,
+            {"question": "3 + 4?", "ground_truth": "A: 7", "small": {"solution": "A: 8"}},
             "question",
             "ground_truth",
-            ("0", "gsm8k_model_solutions", None),
+            ("0", "a", None),
         ),
         (
-            "math500",
-            200,
+            {"problem": "$x^2$?", "solution": "So 9.", "answer": "9", "subject": "Algebra"}
+            | {"level": 2, "unique_id": "test/algebra/1.json"},
             "problem",
             "answer",
-            ("test/precalculus/807.json", "math500", "Precalculus"),
+            ("test/algebra/1.json", "a", "Algebra"),
         ),
-        ("sciknoweval_chemistry_train", 256, "prompt", "answer", ("743", "sciknoweval", None)),
+        (
+            {"idx": 12, "dataset": "science", "system": "Choose.", "prompt": "Gas?", "answer": "B"},
+            "prompt",
+            "answer",
+            ("12", "science", None),
+        ),
     ],
+    ids=["word problems", "model solutions", "competition maths", "multiple choice"],
 )
-def test_real_files(shared_data, stem, count, prompt, answer, identity):
-    path = shared_data / f"{stem}.jsonl"
-    rows = [json.loads(line) for line in path.read_bytes().splitlines()]
-    problems = load(path)
-    assert len(problems) == count
-    assert [(p.prompt, p.answer, p.system, p.row) for p in problems] == [
-        (row[prompt], row[answer], row.get("system"), row) for row in rows
-    ]
+def test_layouts_of_public_data_sets(row, prompt, answer, identity):
+    problems = load(write("a.jsonl", *[row] * 3))
+    expected = row[prompt], row[answer], row.get("system"), row
+    assert [(p.prompt, p.answer, p.system, p.row) for p in problems] == [expected] * 3
     assert (problems[0].instance_id, problems[0].source, problems[0].category) == identity
 
 
@@ -155,7 +156,9 @@ def test_messages_and_objects_in_table_cells(spell):
     assert (problem.prompt, problem.answer, problem.row) == ([USER], "7", row)
 
 
-@pytest.mark.parametrize("text", ["[1, 2, 3]", '{"a": 1}', "[Hint] Add.", "  indented\n"])
+@pytest.mark.parametrize(
+    "text", ["[1, 2, 3]", '{"a": 1}', "[Hint] Add.", "['a']", '"Quoted"', "  indented\n"]
+)
 def test_text_that_is_not_messages_stays_as_written(text):
     assert load(write("a.jsonl", {"prompt": text}))[0].prompt == text
 

@@ -10,7 +10,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from glassloop.errors import UserError
-from glassloop.rollout.data import json_rows, readers
 from glassloop.rollout.data.packed import MAX_ROW, PackedRows
 from glassloop.rollout.data.readers import read_rows
 
@@ -60,13 +59,37 @@ def test_windows_1252_full_of_symbols(read):
     assert read("a.csv", as_table(rows).encode("cp1252")) == rows
 
 
-@pytest.mark.parametrize("file", ["gsm8k_test.jsonl", "math500.jsonl"])
-@pytest.mark.parametrize("encoding", ["utf-16", "cp1252"])
-def test_real_data_in_other_encodings(read, shared_data, file, encoding):
-    text = as_lines(read_rows(shared_data / file)) + as_lines(ROWS)
-    data = text.encode(encoding, "replace")
-    expected = [json.loads(line) for line in data.decode(encoding).split("\n")[:-1]]
-    assert read("a.jsonl", data) == expected
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32"])
+@pytest.mark.parametrize("text", ["½+¼", "∑∫√∞", "Ã©", "+-*/<>=", "# coding: cp1252 é"])
+def test_short_texts_full_of_symbols_are_not_taken_for_another_encoding(read, text, encoding):
+    rows = [{"prompt": text, "answer": "0"}]
+    assert read("a.csv", as_table(rows).encode(encoding)) == rows
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "cp1252"])
+@pytest.mark.parametrize(
+    "text", ["Ann has {n} pies and eats 2. How many are left?", r"Find $\frac{{{n}}}{{x^2}}$."]
+)
+def test_a_long_file_whose_last_rows_reveal_its_encoding(read, text, encoding):
+    rows = [{"question": text.format(n=n), "answer": str(n)} for n in range(3000)] + ROWS
+    assert read("a.jsonl", as_lines(rows).encode(encoding)) == rows
+
+
+def test_only_a_guessed_encoding_is_warned_of(read, caplog):
+    for encoding in ("utf-8", "utf-8-sig", "utf-16", "cp1252"):
+        read("a.csv", as_table(ROWS).encode(encoding))
+    assert [record.args[1] for record in caplog.records] == ["cp1252"]
+
+
+@pytest.mark.parametrize("text", ['{"a": "1"}\n{"a": "2', 'a,b\n1,\n"2'])
+def test_only_the_last_line_of_a_growing_log_may_be_unfinished(tmp_path, text):
+    (path := tmp_path / "log").write_text(text)
+    assert [row["a"] for row in read_rows(path, growing=True)] == ["1"]
+    with pytest.raises(UserError, match="log, line"):
+        read_rows(path)
+    path.write_text(text + "\n")
+    with pytest.raises(UserError, match="log, line"):
+        read_rows(path, growing=True)
 
 
 SAVED = {
@@ -200,28 +223,20 @@ def test_json_round_trip(read, rows, write, encoding):
 
 @given(
     rows=st.lists(st.fixed_dictionaries({"response": st.text(), "answer": VALUES}), min_size=1),
-    write=st.sampled_from([as_lines, json.dumps, lambda rows: json.dumps(rows, indent=1)]),
-    chunk=st.integers(4, 40),
-    damage=st.none() | st.tuples(st.integers(2, 500), st.sampled_from(["", ",", '"', "]", "\n"])),
+    indent=st.sampled_from([None, 1]),
+    damage=st.tuples(st.integers(2, 500), st.sampled_from(["", ",", '"', "]", "\n"])),
 )
-def test_reading_in_pieces_changes_neither_rows_nor_errors(read, rows, write, chunk, damage):
-    text = write(rows)
-    if damage:
-        at = damage[0] % len(text)
-        text = text[:at] + damage[1] + text[at + 1 :]
-
-    def outcome():
-        try:
-            return read("a.jsonl", text)
-        except UserError as error:
-            return str(error)
-
-    whole = outcome()
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(json_rows, "CHUNK", chunk)
-        patch.setattr(readers, "CHUNK", chunk)
-        assert outcome() == whole
-    assert damage or whole == rows
+def test_a_damaged_array_is_read_or_refused_as_the_json_library_does(read, rows, indent, damage):
+    text = json.dumps(rows, indent=indent)
+    at = 2 + damage[0] % (len(text) - 2)
+    text = text[:at] + damage[1] + text[at + 1 :]
+    try:
+        expected = json.loads(text)
+    except json.JSONDecodeError:
+        with pytest.raises(UserError, match=r"a\.jsonl, line \d+: "):
+            read("a.jsonl", text)
+    else:
+        assert read("a.jsonl", text) == expected
 
 
 @given(
