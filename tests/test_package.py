@@ -58,7 +58,7 @@ def test_help_imports_no_library(flag):
 @pytest.mark.parametrize(
     ("module", "command", "wanted"),
     [
-        ("yaml", "recipes", "pyyaml>="),
+        ("ruamel.yaml", "recipes", "ruamel.yaml"),
         ("pyarrow", "show", "pyarrow>="),
         ("rich", "train", "rich>="),
     ],
@@ -75,7 +75,7 @@ def test_a_media_package_for_another_torch_gets_its_command(name, tmp_path):
     (tmp_path / f"{name}.py").write_text("raise RuntimeError('operator nms does not exist')")
     # As in transformers, whose own error names no package.
     wrapped = f"try: import {name}\nexcept Exception as e: raise ModuleNotFoundError('A') from e"
-    (tmp_path / "yaml.py").write_text(wrapped)
+    (tmp_path / "charset_normalizer.py").write_text(wrapped)
     code = f"import sys; sys.path[:0] = ['{tmp_path}']; from glassloop.scripts.cli import main\n"
     result = python(code + "sys.exit(main())", "recipes")
     assert result.returncode == 2 and "Traceback" not in result.stderr

@@ -1,75 +1,40 @@
-"""A YAML file or a recipe, plus dotted overrides, in; a checked Config out."""
+"""Reads a YAML file or a recipe, applies dotted overrides, and returns a checked Config."""
 
 import re
 from collections.abc import Iterable
+from io import StringIO
 from itertools import chain
 from pathlib import Path
 from typing import Any
 
-import yaml
-from charset_normalizer import from_bytes
 from pydantic import BaseModel, ValidationError
+from ruamel.yaml import YAML, MappingNode, Node, ScalarNode
+from ruamel.yaml.error import MarkedYAMLError
+from ruamel.yaml.resolver import VersionedResolver, implicit_resolvers
 
 from glassloop.configs.schema import Config
+from glassloop.decoding import decode
 from glassloop.errors import UserError, did_you_mean
 
 FORMAT_VERSION = 1
 MAX_DEPTH, MAX_VALUES = 50, 100_000
 RECIPES = {path.stem: path for path in sorted(Path(__file__).with_name("recipes").glob("*.yaml"))}
-
-
-class _Loader(yaml.SafeLoader):
-    """YAML 1.2's plain values. In YAML 1.1, 1e-6 is text, `off` is false and 010 is 8."""
-
-    yaml_implicit_resolvers = {}  # noqa: RUF012
-
-    def construct_document(self, node: yaml.Node) -> Any:
-        """A few lines of aliases can stand for billions of values, or hold themselves."""
-        level, seen = [node], 0
-        for _ in range(MAX_DEPTH):
-            inner: list[yaml.Node] = []
-            for each in level:
-                if isinstance(each, yaml.CollectionNode):
-                    pairs = isinstance(each, yaml.MappingNode)
-                    inner += chain.from_iterable(each.value) if pairs else each.value
-                if seen + len(inner) > MAX_VALUES:
-                    raise ValueError(f"it holds over {MAX_VALUES:,} values")
-            if not inner:
-                return super().construct_document(node)
-            level, seen = inner, seen + len(inner)
-        raise RecursionError
-
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        seen = set()
-        for key, _ in node.value:
-            if isinstance(key, yaml.ScalarNode):
-                if key.value in seen:
-                    raise yaml.MarkedYAMLError(
-                        None, None, f"{key.value} is set twice", key.start_mark
-                    )
-                seen.add(key.value)
-        return super().construct_mapping(node, deep)
-
-
-class _Dumper(yaml.SafeDumper):
-    """Quotes the text that either version of YAML would read as something else."""
-
-
-for _tag, _pattern in {
-    "null": r"~|null|Null|NULL|",
-    "bool": r"true|True|TRUE|false|False|FALSE",
-    "int": r"[-+]?(0|[1-9][0-9_]*)",
-    "float": r"[-+]?(([0-9]+\.[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?|[0-9]+[eE][-+]?[0-9]+)",
-    "merge": r"<<",
-}.items():
-    for _class in (_Loader, _Dumper):
-        _class.add_implicit_resolver(
-            f"tag:yaml.org,2002:{_tag}", re.compile(f"({_pattern})$"), None
-        )
+# Any other unquoted value is text. The library would turn the run names 007 and 2025-01-31 into a
+# number and a date.
+UNQUOTED_TYPES = [
+    (f"tag:yaml.org,2002:{tag}", re.compile(f"({pattern})$"))
+    for tag, pattern in {
+        "null": r"~|null|Null|NULL|",
+        "bool": r"true|True|TRUE|false|False|FALSE",
+        "int": r"[-+]?(0|[1-9][0-9_]*)",
+        "float": r"[-+]?(([0-9]+\.[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?|[0-9]+[eE][-+]?[0-9]+)",
+        "merge": r"<<",
+    }.items()
+]
 
 
 def load_config(source: str | Path | None = None, overrides: Iterable[str] = ()) -> Config:
-    """Read a YAML file or a shipped recipe (None: the defaults), then apply `key=value` texts."""
+    """Read a YAML file or a recipe (None for the defaults), then apply `key=value` overrides."""
     tree: dict[str, Any] = {}
     if source is not None:
         _read(_find(source, None), tree, [])
@@ -84,23 +49,30 @@ def load_config(source: str | Path | None = None, overrides: Iterable[str] = ())
     try:
         return Config.model_validate({"model": {}} | tree)
     except ValidationError as error:
-        messages = dict(map(_explain, reversed(error.errors())))  # the first one for each key
+        messages = dict(map(_explain, reversed(error.errors())))  # keeps each key's first error
         raise UserError("\n".join(reversed(messages.values()))) from None
 
 
 def dump_config(config: Config) -> str:
-    """YAML that `load_config` reads back as the same config."""
-    tree = {"format_version": FORMAT_VERSION} | config.model_dump(mode="json")
-    return yaml.dump(tree, Dumper=_Dumper, sort_keys=False)
+    """YAML that gives the same values to `load_config` and to any YAML 1.1 or 1.2 reader."""
+    # The writer quotes every text that matches one of these patterns.
+    yaml = _yaml([*UNQUOTED_TYPES, *((tag, pattern) for _, tag, pattern, _ in implicit_resolvers)])
+    yaml.version = 1, 1  # writes 1.0e-06, because YAML 1.1 reads 1e-06 as text
+    yaml.default_flow_style = yaml.allow_unicode = yaml.sort_base_mapping_type_on_output = False
+    yaml.width = 2**31  # the writer can add a space to a text where it folds a line
+    yaml.dump(
+        {"format_version": FORMAT_VERSION} | config.model_dump(mode="json"), out := StringIO()
+    )
+    return out.getvalue().removeprefix("%YAML 1.1\n---\n")
 
 
 def describe(recipe: str) -> list[str]:
-    """A recipe's first two lines: what it does, and its hardware."""
+    """A recipe's first two lines, which say what it does and what hardware it needs."""
     return [line.removeprefix("# ") for line in RECIPES[recipe].read_text("utf-8").split("\n")[:2]]
 
 
 def _find(source: str | Path, extender: Path | None) -> Path:
-    """A file that another extends is looked for beside that one."""
+    """Find a config file or a recipe. A path in `extends` is relative to the extending file."""
     path = Path(extender.parent if extender else "", Path(source).expanduser())
     if path.is_file():
         return path
@@ -113,17 +85,14 @@ def _find(source: str | Path, extender: Path | None) -> Path:
 
 
 def _read(path: Path, tree: dict[str, Any], seen: list[Path]) -> None:
-    """Add the file's settings to the tree, after those of any that it extends."""
+    """Add the file's settings to the tree, after those of the files that it extends."""
     seen.append(path)
     if len(seen) > MAX_DEPTH:
         raise UserError(f"{path} extends itself, or over {MAX_DEPTH} files. Remove its `extends`.")
     try:
-        data = path.read_bytes()
-        text = data.decode("utf-8-sig")
+        text = decode(path, path.read_bytes())
     except OSError as error:
         raise UserError(f"Cannot read {path}: {error.strerror}.") from None
-    except UnicodeDecodeError:
-        text = str(from_bytes(data, cp_isolation=["utf_16", "cp1252"]).best() or "\0")
     content = _parse(text, str(path), "Correct that line.") or {}
     if not isinstance(content, dict):
         raise UserError(f"{path} must hold sections such as 'model:' and 'data:'.")
@@ -137,16 +106,56 @@ def _read(path: Path, tree: dict[str, Any], seen: list[Path]) -> None:
             _assign(tree, str(key).split("."), value)
 
 
+def _yaml(unquoted_types: list[Any]) -> YAML:
+    class Resolver(VersionedResolver):
+        versioned_resolver: Any = {None: unquoted_types}  # noqa: RUF012
+
+    yaml = YAML(typ="safe", pure=True)
+    yaml.Resolver = Resolver
+    return yaml
+
+
 def _parse(text: str, what: str, fix: str) -> Any:
+    yaml = _yaml(UNQUOTED_TYPES)
     try:
-        return yaml.load(text, _Loader)
-    except yaml.MarkedYAMLError as error:
+        if (root := yaml.compose(text)) is None:
+            return None
+        _check_nodes(root)
+        return yaml.constructor.construct_document(root)
+    except MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         raise UserError(f"{what} is not valid YAML{line}: {error.problem}. {fix}") from None
-    except (yaml.YAMLError, ValueError, LookupError, AttributeError) as error:  # last two: !!tags
-        raise UserError(f"{what} cannot be read as YAML: {error}") from None
     except RecursionError:
         raise UserError(f"{what} is over {MAX_DEPTH} levels deep. Flatten it.") from None
+    except Exception as error:  # a bad !!tag or %directive raises all sorts of built-in errors
+        raise UserError(f"{what} cannot be read as YAML: {error}") from None
+
+
+def _check_nodes(root: Node) -> None:
+    """Limit the size before values are built: a few aliases can stand for billions, or a cycle."""
+    level, count = [root], 0
+    for _ in range(MAX_DEPTH):
+        inner: list[Node] = []
+        for node in level:
+            if isinstance(node, MappingNode):
+                _check_keys(node)
+                inner += chain.from_iterable(node.value)
+            elif not isinstance(node, ScalarNode):
+                inner += node.value
+            if count + len(inner) > MAX_VALUES:
+                raise ValueError(f"it holds over {MAX_VALUES:,} values")
+        if not inner:
+            return
+        level, count = inner, count + len(inner)
+    raise RecursionError
+
+
+def _check_keys(mapping: MappingNode) -> None:
+    """The library's own check skips a mapping with `<<`, and prints values that may be secret."""
+    first: dict[str, Node] = {}
+    for key, _ in mapping.value:
+        if isinstance(key, ScalarNode) and first.setdefault(key.value, key) is not key:
+            raise MarkedYAMLError(None, None, f"{key.value} is set twice", key.start_mark)
 
 
 def _assign(tree: dict[str, Any], path: list[str], value: Any) -> None:
@@ -156,14 +165,14 @@ def _assign(tree: dict[str, Any], path: list[str], value: Any) -> None:
     if len(path) == 1 and isinstance(value, dict) and isinstance(tree.get(path[0]), dict):
         value = tree[path[0]] | value
     for part in path[:-1]:
-        # A copy: through a YAML alias, two keys can hold the same mapping.
+        # Copy the mapping, since a YAML alias lets two keys share it.
         tree[part] = dict(tree[part]) if isinstance(tree.get(part), dict) else {}
         tree = tree[part]
     tree[path[-1]] = value
 
 
 def settings() -> dict[str, Any]:
-    """Each dotted key with its pydantic field."""
+    """Map each dotted key of the config to its pydantic field."""
     return {
         f"{section}.{name}": field
         for section, holder in Config.model_fields.items()

@@ -39,6 +39,21 @@ def test_override_values_are_yaml():
     assert config.train.deepspeed == {"zero_optimization": {"overlap_comm": True}}
 
 
+@pytest.mark.parametrize(
+    "text", ["007", "0x1F", "0o7", "2025-01-31", "2025-01-31T10:00:00Z", "12:30", ".inf", "=", "no"]
+)
+def test_only_plain_numbers_are_numbers(text):
+    config = load_config(None, ["model.name=m", f"data.template_args.x={text}"])
+    assert config.data.template_args == {"x": text}
+
+
+def test_a_saved_config_suits_a_reader_of_yaml_1_1():
+    values = {"z": 1e-6, "texts": ["off", "010", "1e3", ".5e3", "2025-01-31", "é  \\ \n" * 50]}
+    text = dump_config(Config(model={"name": "m"}, data={"template_args": values}))
+    assert text.startswith("format_version: 1\nmodel:\n  name: m\n") and text.isascii()
+    assert yaml.safe_load(text)["data"]["template_args"] == values
+
+
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
 def test_a_file_starts_from_the_defaults_however_it_was_saved(tmp_path, encoding):
     text = "model:\r\n  name: m\r\neval:\r\ndata.system: Réponds très brièvement – merci\r\n"
@@ -111,6 +126,8 @@ def test_every_recipe_loads(recipe):
     [
         ("model: {name: m}\ntrain: {lr: 1}\ntrain: {steps: 2}", "line 3: train is set twice"),
         ("model: {name: !!python/name:os.getcwd }", "not valid YAML, line 1"),
+        ("model: {<<: {name: m}, dtype: auto, dtype: float32}", "line 1: dtype is set twice"),
+        ("%YAML 1.7\n---\nmodel: {name: m}", "cannot be read as YAML"),
         ("- a", "must hold sections"),
         ("", "model.name is not set"),
         ("format_version: 2", "newer glassloop"),

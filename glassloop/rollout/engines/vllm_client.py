@@ -1,4 +1,4 @@
-"""A teacher's vLLM server, over HTTP."""
+"""An HTTP client for the vLLM server that runs a teacher."""
 
 import logging
 import os
@@ -6,12 +6,14 @@ import re
 import threading
 import time
 from collections.abc import Callable, Sequence
+from functools import cache
 from multiprocessing.pool import ThreadPool
 from queue import Empty, SimpleQueue
 from typing import Any, NamedTuple, TypeVar
 
 import httpx
 import numpy as np
+import tenacity
 
 from glassloop.configs.schema import TeacherConfig
 from glassloop.errors import Halt, UserError
@@ -20,11 +22,11 @@ from glassloop.rollout.engines.base import Completion, Request
 log = logging.getLogger(__name__)
 T = TypeVar("T")
 
-KEY_VARIABLE = "VLLM_API_KEY"  # the one that the server reads too
+KEY_VARIABLE = "VLLM_API_KEY"  # the server reads its key from the same variable
 
 
 class ServerError(Halt):
-    """The server refused a request, or stayed away. It is asked before a step's first update."""
+    """A request was refused or got no answer. All are made before a step's first update."""
 
     def __init__(self, message: str, status: int | None = None) -> None:
         super().__init__(message)
@@ -32,9 +34,9 @@ class ServerError(Halt):
 
 
 class TopK(NamedTuple):
-    """The teacher's opinion on each token of a response."""
+    """The teacher's log-probs at each token of a response."""
 
-    logprobs: np.ndarray  # [tokens], of the token itself
+    logprobs: np.ndarray  # [tokens], for the response's own tokens
     top_ids: np.ndarray  # [tokens, k], likeliest first
     top_logprobs: np.ndarray
 
@@ -43,53 +45,70 @@ class VllmClient:
     def __init__(self, config: TeacherConfig) -> None:
         self.url = str(config.url).rstrip("/").removesuffix("/v1")
         self.model = config.model
-        self.retry_for_s = 0.0  # at start-up, a server that is not there is a mistake
+        self.retry_for_s = 0.0  # start-up does not retry, since the URL may simply be wrong
         self._config, self._key = config, os.environ.get(KEY_VARIABLE, "").strip()
         if not (self._key.isascii() and self._key.isprintable()):
-            raise UserError(f"{KEY_VARIABLE} holds characters that no key has. Set it again.")
+            raise UserError(
+                f"{KEY_VARIABLE} holds characters that a key cannot have. Set it again."
+            )
         self._client = httpx.Client(
             headers={"Authorization": f"Bearer {self._key}"} if self._key else {},
             timeout=config.timeout_s,
             limits=httpx.Limits(max_connections=None),
-            # A proxy from the environment would get the key, and has another loopback.
+            # Bypass proxies for a local server: a proxy would see the key, and not reach it.
             trust_env=not re.match(
                 r"https?://(localhost|127[.\d]+|\[::1]|0\.0\.0\.0)([:/]|$)", self.url
             ),
         )
         self._pool = ThreadPool(config.concurrency)  # an executor's threads would delay Ctrl-C
-        self._given_up = threading.Event()  # one request's giving up ends all the others' waiting
-        self._warned, self._problem = -np.inf, ""
+        self._given_up = threading.Event()  # once one request gives up, all the others do too
+        self._warned_at, self._problem = -np.inf, ""
         self._written: SimpleQueue[Completion | BaseException] = SimpleQueue()
 
     def ask(self, path: str, body: dict[str, Any] | None, read: Callable[[Any], T]) -> T:
-        """`read` takes the answer's JSON. A refusal is final; other failures are tried again."""
-        deadline, pause = None, 0.25
-        while not self._given_up.is_set():
-            try:
-                answer = self._client.request("POST" if body else "GET", self.url + path, json=body)
-                if answer.is_success:
-                    return read(answer.json())
-                problem = self._without_key(f"{answer.status_code} {answer.text}")[:300]
-                if answer.status_code < 500 and answer.status_code not in (408, 429):
-                    raise ServerError(f"{self.url} refused {path}: {problem}", answer.status_code)
-            except (httpx.HTTPError, httpx.InvalidURL) as error:
-                problem = self._without_key(f"{type(error).__name__}: {error}")
-            except (ValueError, LookupError, TypeError, AttributeError):
-                problem = "its answer is not a vLLM server's"
-            if self._given_up.is_set():
-                break
-            self._problem, deadline = problem, deadline or time.monotonic() + self.retry_for_s
-            if (left := deadline - time.monotonic()) <= 0:
-                self._given_up.set()
-            elif time.monotonic() - self._warned > self.retry_for_s:
-                self._warned = time.monotonic()
-                log.warning(f"The teacher fails ({problem}). Trying again for {left:.0f} s.")
-            self._given_up.wait(min(pause, left))
-            pause = min(2 * pause, 5)
+        """Return `read(the answer's JSON)`. A refusal is final; other failures are retried."""
+        # The clock starts at the first failure, so that a request that times out is retried too.
+        deadline = cache(lambda: time.monotonic() + self.retry_for_s)
+        backoff = tenacity.wait_exponential(multiplier=0.25, max=5)
+        retrying = tenacity.Retrying(
+            retry=tenacity.retry_if_exception_type(ConnectionError),
+            stop=lambda _: self._given_up.is_set() or deadline() <= time.monotonic(),
+            wait=lambda state: min(backoff(state), deadline() - time.monotonic()),
+            sleep=self._given_up.wait,
+            before_sleep=self._warn,
+        )
+        try:
+            return retrying(self._request, path, body, read)
+        except tenacity.RetryError:
+            self._given_up.set()
         raise ServerError(f"The teacher at {self.url} does not answer ({self._problem}).")
 
+    def _request(self, path: str, body: dict[str, Any] | None, read: Callable[[Any], T]) -> T:
+        """Make one attempt. Raise ConnectionError if another attempt might succeed."""
+        if self._given_up.is_set():
+            raise ConnectionError
+        try:
+            answer = self._client.request("POST" if body else "GET", self.url + path, json=body)
+            if answer.is_success:
+                return read(answer.json())
+            problem = self._without_key(f"{answer.status_code} {answer.text}")[:300]
+            if answer.status_code < 500 and answer.status_code not in (408, 429):
+                raise ServerError(f"{self.url} refused {path}: {problem}", answer.status_code)
+        except (httpx.HTTPError, httpx.InvalidURL) as error:
+            problem = self._without_key(f"{type(error).__name__}: {error}")
+        except (ValueError, LookupError, TypeError, AttributeError):
+            problem = "its answer is not a vLLM server's"
+        self._problem = problem
+        raise ConnectionError
+
+    def _warn(self, _: tenacity.RetryCallState) -> None:
+        """Warn once for each outage, however many requests it hits."""
+        if time.monotonic() - self._warned_at > (wait := self.retry_for_s):
+            self._warned_at = time.monotonic()
+            log.warning(f"The teacher fails ({self._problem}). Trying again for {wait:.0f} s.")
+
     def score(self, samples: Sequence[tuple[list[int], int]], k: int) -> Callable[[], list[TopK]]:
-        """Ask for the opinion on so many last tokens of each list of ids. The result waits."""
+        """Start scoring the last `count` tokens of each (ids, count). Call the result to wait."""
         size = self._config.batch_size
         batches = [samples[start : start + size] for start in range(0, len(samples), size)]
         pending = self._pool.map_async(lambda batch: self._score(batch, k), batches, 1)
@@ -108,7 +127,7 @@ class VllmClient:
         return self.ask("/v1/completions", body, read)
 
     def submit(self, request: Request) -> None:
-        """With `poll`, this makes the server an engine, for completions that the teacher writes."""
+        """Ask the teacher to write a completion. With `poll`, this is an engine's interface."""
         sampling = request.sampling
         body = {
             "model": self.model,
@@ -117,7 +136,7 @@ class VllmClient:
             "temperature": sampling.temperature,
             "top_p": sampling.top_p,
             "top_k": sampling.top_k,
-            "min_p": 0.0,  # this and the penalty would otherwise come from the teacher's files
+            "min_p": 0.0,  # unset, this and the penalty would come from the generation config
             "repetition_penalty": 1.0,
             "seed": request.seed,
             "stop": sampling.stop,
@@ -152,7 +171,7 @@ class VllmClient:
 
 
 def _top_k(entries: list[Any], ids: list[int], count: int, k: int) -> TopK:
-    """An entry holds the top k and the token itself, in no promised order."""
+    """Each entry holds the top k tokens and the response's own token, in no fixed order."""
     own, top_ids, top_logprobs = [], [], []
     for entry, token in zip(entries[len(ids) - count :], ids[len(ids) - count :], strict=True):
         own.append(entry[str(token)]["logprob"])
