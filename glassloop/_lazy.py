@@ -1,4 +1,4 @@
-"""Exports that are imported on first use, so that a light command does not pay for torch."""
+"""Imports a package's exports on first use, so that light commands do not wait for torch."""
 
 from collections.abc import Callable
 from importlib import import_module

@@ -1,4 +1,4 @@
-"""The console: our own lines on the terminal, and the libraries' output in a file."""
+"""Shows glassloop's log on the terminal, and sends the libraries' output to a file."""
 
 import logging
 import os
@@ -15,10 +15,10 @@ from glassloop.text import printable
 
 
 class Console(logging.Handler):
-    """Shows the `glassloop` logger's records while it is open. Only the first rank speaks."""
+    """Prints the `glassloop` logger's records inside a `with` block, on the first rank only."""
 
     def __enter__(self) -> Self:
-        # A handle of our own, which `library_output_to` leaves alone.
+        # This copy of standard output stays on the terminal when `library_output_to` is active.
         self._file = open(os.dup(1), "w", errors="backslashreplace")
         self._rich = console.Console(
             file=self._file, quiet=os.environ.get("RANK", "0") != "0", soft_wrap=True
@@ -53,11 +53,11 @@ class Console(logging.Handler):
         warning = record.levelno >= logging.WARNING
         label = getattr(record, "label", "warning: " if warning else "")
         text = label + printable(redact(record.getMessage()))
-        with suppress(OSError):  # as when a job's output goes to a full disk
+        with suppress(OSError):  # a job's output may go to a full disk
             self._rich.out(text, style="yellow" if warning else None, highlight=False)
 
     def progress(self, done: int, total: int, note: str) -> None:
-        """A bar under the lines, on a terminal only."""
+        """Draw a progress bar below the log, if the output is a terminal."""
         if not self._bar.task_ids:
             self._bar.add_task(note, total=total, completed=done)
             self._bar.start()
@@ -66,11 +66,11 @@ class Console(logging.Handler):
 
 @contextmanager
 def library_output_to(path: Path | None) -> Iterator[None]:
-    """Send standard output and error to a file, or nowhere. Native code's output goes too."""
+    """Send standard output and error, including native code's, to a file or (None) nowhere."""
 
     def point(out: int, err: int) -> None:
         for stream in (sys.stdout, sys.stderr):
-            with suppress(OSError):  # on a full disk, the terminal must still come back
+            with suppress(OSError):  # the streams must be restored even if the disk is full
                 stream.flush()
         os.dup2(out, 1)
         os.dup2(err, 2)

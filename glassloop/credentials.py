@@ -1,4 +1,4 @@
-"""Keeping keys and tokens out of what is saved or shown."""
+"""Keeps API keys, tokens and passwords out of what is saved or shown."""
 
 import os
 import re
@@ -12,11 +12,11 @@ _SETTING = re.compile(
     re.IGNORECASE,
 )
 _LOGIN = re.compile(r"(?<=://)[^/\s@]+@")
-SHORTEST = 8  # a shorter value would be found in ordinary text
+SHORTEST = 8  # a shorter secret is not masked, since it would also match ordinary text
 
 
 def redact(text: str) -> str:
-    """Without the values of variables such as HF_TOKEN, or the login of a URL."""
+    """Mask the values of environment variables such as HF_TOKEN, and the login in any URL."""
     for name, value in os.environ.items():
         if len(value) >= SHORTEST and _VARIABLE.search(name):
             text = text.replace(value, f"${name}")
@@ -24,7 +24,7 @@ def redact(text: str) -> str:
 
 
 def secret_settings(tree: Any, key: str = "") -> Iterator[str]:
-    """The dotted keys that are named as secrets are, or that hold a URL with a login."""
+    """Yield the dotted keys whose names suggest a secret, or that hold a URL with a login."""
     if isinstance(tree, dict):
         for name, value in tree.items():
             inner = f"{key}.{name}" if key else str(name)

@@ -1,4 +1,4 @@
-"""Files and folders that appear whole or not at all, also after a loss of power."""
+"""Atomic writes: a file or folder appears whole or not at all, even after a loss of power."""
 
 import os
 import shutil
@@ -19,7 +19,7 @@ def sync(*paths: Path) -> None:
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """Write to the path that this yields. A second writer gets another."""
+    """Yield a temporary path to write, unique to this thread, and then rename it to `path`."""
     partial = path.with_name(f".{path.name}.{os.getpid()}-{threading.get_ident()}.partial")
     try:
         yield partial
@@ -39,7 +39,7 @@ def partial_folder(target: Path) -> Path:
 
 
 def publish_folder(target: Path) -> None:
-    """Give the partial folder, whose files are synced, its name."""
+    """Rename the target's partial folder to `target`. The caller must have synced its files."""
     old = _hide(target) if target.exists() else None
     partial_folder(target).rename(target)
     sync(target.parent)
@@ -52,7 +52,7 @@ def remove_folder(folder: Path) -> None:
 
 
 def _hide(folder: Path) -> Path:
-    """So that a half-removed folder never bears its name."""
+    """Rename a folder before its removal, so that a half-removed one is never taken as whole."""
     hidden = folder.with_name(f".{folder.name}.old.partial")
     shutil.rmtree(hidden, ignore_errors=True)
     return folder.rename(hidden)

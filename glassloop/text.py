@@ -1,20 +1,20 @@
-"""Text from users and models, made safe for a terminal, a file or a model."""
+"""Makes text from users and models safe to print, to save or to show to a model."""
 
 import json
 import re
 from typing import Any
 
-# Control characters other than tab and newline, lone surrogates, and the overrides of direction.
+# Control characters other than tab and newline, lone surrogates, and text direction overrides.
 _UNSAFE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\u202a-\u202e\u2066-\u2069]")
 
 
 def printable(text: str) -> str:
-    """The text with every character that a terminal would act on written as its escape."""
+    """Escape every character that a terminal would act on instead of showing it."""
     return _UNSAFE.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
 def as_text(value: Any) -> str:
-    """Text that any file can hold: lone surrogates are written as escapes."""
+    """Convert a value to text that UTF-8 can encode, by escaping any lone surrogates."""
     return str(value).encode(errors="backslashreplace").decode()
 
 
@@ -24,6 +24,6 @@ def text_or_json(value: Any) -> str:
 
 
 def shortened(output: str, most: int) -> str:
-    """At most so many characters, for a model to read. Both ends stay: errors come last."""
+    """Cut a program's output to `most` characters. The middle goes, since errors come last."""
     half = (most - 5) // 2
     return output if len(output) <= most else f"{output[:half]} ... {output[-half:]}"

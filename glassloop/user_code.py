@@ -14,11 +14,11 @@ from typing import Any
 from glassloop.errors import UserError, did_you_mean
 
 
-@cache  # a loss is looked up for each chunk
+@cache  # a user's loss is looked up again for every chunk of tokens
 def load_callable(
     name: str, key: str, *parameters: str, built_in: tuple[str, ...] = (), by_keyword: bool = False
 ) -> Callable[..., Any]:
-    """What the setting `key` names, from a file or a module. It must take these parameters."""
+    """Import `name`, the value of the setting `key`, and check that it takes `parameters`."""
     where, _, attribute = name.rpartition(":")
     if not where or not attribute:
         others = f"one of {', '.join(built_in)}, or to " * bool(built_in)
@@ -64,7 +64,7 @@ def _import(where: str, key: str) -> ModuleType:
 @cache
 def _import_file(path: Path) -> ModuleType:
     sys.path.insert(0, str(path.parent))
-    # A name of its own, so that two files called reward.py, or one called math.py, can load.
+    # A unique module name lets two files called reward.py, or one called math.py, be loaded.
     name = f"glassloop_user_{len(sys.modules)}"
     loader = SourceFileLoader(name, str(path))
     spec = spec_from_loader(name, loader)
