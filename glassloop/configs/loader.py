@@ -58,7 +58,8 @@ def dump_config(config: Config) -> str:
     # The writer quotes every text that matches one of these patterns.
     yaml = _yaml([*UNQUOTED_TYPES, *((tag, pattern) for _, tag, pattern, _ in implicit_resolvers)])
     yaml.version = 1, 1  # writes 1.0e-06, because YAML 1.1 reads 1e-06 as text
-    yaml.default_flow_style = yaml.allow_unicode = yaml.sort_base_mapping_type_on_output = False
+    yaml.default_flow_style = yaml.allow_unicode = False
+    yaml.representer.sort_base_mapping_type_on_output = False
     yaml.width = 2**31  # the writer can add a space to a text where it folds a line
     yaml.dump(
         {"format_version": FORMAT_VERSION} | config.model_dump(mode="json"), out := StringIO()

@@ -74,7 +74,7 @@ class VllmClient:
             retry=tenacity.retry_if_exception_type(ConnectionError),
             stop=lambda _: self._given_up.is_set() or deadline() <= time.monotonic(),
             wait=lambda state: min(backoff(state), deadline() - time.monotonic()),
-            sleep=self._given_up.wait,
+            sleep=self._given_up.wait,  # type: ignore[arg-type]
             before_sleep=self._warn,
         )
         try:
