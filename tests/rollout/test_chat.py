@@ -146,6 +146,21 @@ def test_a_hint_is_the_first_other_success_or_else_the_feedback(chat):
     assert hints(chat, outcomes[:2], feedback="always")[0] == shown(one, feedback)
 
 
+@pytest.mark.parametrize(
+    ("response", "solution"),
+    [
+        ("[THINK]so[/THINK]one", "one"),
+        ("so</think>one", "one"),
+        ("one<think>so</think>Done.", "one\nDone."),
+        ("one\r\nDone.", "one\nDone."),
+        ("<think>so it is one", "two"),  # nothing is left of it, so the next success is shown
+    ],
+)
+def test_a_hint_holds_the_text_that_a_reward_reads(chat, response, solution):
+    outcomes = [(False, "no", None), (True, response, None), (True, "two", None)]
+    assert hints(chat, outcomes)[0] == shown(f"Correct solution:\n{solution}")
+
+
 def test_a_rows_own_context_is_shown(chat):
     wrong = [(False, "no", None)]
     assert hints(chat, wrong, {"Privileged_Context": "It is 4."}) == [shown("It is 4.")]

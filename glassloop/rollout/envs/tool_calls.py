@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from glassloop.rollout.rewards.extract import without_thinking
+from glassloop.rollout.thinking import without_thinking
 
 _DECODER = json.JSONDecoder(strict=False)  # models put real line breaks in a string of code
 _SEPARATOR = re.compile(r"[\s;,]*")
@@ -22,7 +22,7 @@ MALFORMED = Call("", None)
 
 def parse_calls(text: str) -> list[Call]:
     """Every attempt at a call, malformed ones too. Each pass over the text is linear."""
-    text = without_thinking(text.replace("[THINK]", "<think>").replace("[/THINK]", "</think>"))
+    text = without_thinking(text)
     for opener in ("<tool_call>", "[TOOL_CALLS]", "<|python_tag|>"):
         if bodies := text.split(opener)[1:]:
             return [call for body in bodies for call in _calls(body.strip(), opener) or [MALFORMED]]

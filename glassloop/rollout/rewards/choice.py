@@ -3,8 +3,9 @@
 import re
 from typing import Any
 
-from glassloop.rollout.rewards.extract import stated_answers, undecorated, without_thinking
+from glassloop.rollout.rewards.extract import stated_answers, undecorated
 from glassloop.rollout.rewards.verdicts import verdict
+from glassloop.rollout.thinking import without_thinking
 
 # A letter with words after it is a capital, and neither the article `A` nor the pronoun `I`.
 _LETTER = (

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 
 from glassloop.rollout.rewards.code_tests import Tests, parsed
-from glassloop.rollout.rewards.extract import without_thinking
+from glassloop.rollout.thinking import without_thinking
 
 _DEFINITION = re.compile(r"^[ \t]*(?:(?:async )?def|class) (\w+)|^(\w+) *= *lambda\b", re.M)
 _READS_INPUT = re.compile(r"\binput\(|\bstdin\b|\b(?:open|read)\(0")

@@ -4,15 +4,10 @@ import re
 import unicodedata
 from typing import Any
 
-from glassloop.rollout.rewards.extract import (
-    first_sentence,
-    gold_text,
-    stated_answers,
-    undecorated,
-    without_thinking,
-)
+from glassloop.rollout.rewards.extract import first_sentence, gold_text, stated_answers, undecorated
 from glassloop.rollout.rewards.notation import final_math, read_number
 from glassloop.rollout.rewards.verdicts import verdict
+from glassloop.rollout.thinking import without_thinking
 
 
 def exact_reward(response: str, answer: Any, row: dict[str, Any] | None = None) -> dict[str, Any]:

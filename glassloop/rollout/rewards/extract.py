@@ -48,15 +48,6 @@ def gold_text(answer: Any) -> str:
     return str(answer) if finite else ""
 
 
-def without_thinking(text: str) -> str:
-    """What the model says aloud: nothing, if it never stopped thinking."""
-    head, opened, tail = text.rpartition("<think>")
-    if opened and "</think>" not in tail:
-        return ""
-    text = re.sub(r"(?s)<think>.*?</think>", "\n", head + opened + tail)
-    return text.rpartition("</think>")[2].replace("\r\n", "\n")  # a template may open the block
-
-
 def stated_answers(text: str, letters: bool = False) -> Stated | None:
     """The last marked answer; None if there is no mark. With `letters`, `A:` is an option."""
     # A stop text may have cut the closing tag off, so an open tag counts if none is closed.

@@ -9,9 +9,9 @@ from typing import Any
 import sympy
 from math_verify import LatexExtractionConfig, LatexNormalizationConfig, parse, verify
 
-from glassloop.rollout.rewards.extract import without_thinking
 from glassloop.rollout.rewards.notation import Number, final_math, math_gold, read_number
 from glassloop.rollout.rewards.verdicts import verdict
+from glassloop.rollout.thinking import without_thinking
 
 # Its own deadlines are off, which it warns about: they work on the main thread only, and turn a
 # timeout into a wrong answer. The grader's deadline stands in for them.

@@ -1,15 +1,13 @@
 """Self-distillation's prompts: the question again, with what the student did not get to see."""
 
-import re
-from collections.abc import Iterator
-
 import numpy as np
 
 from glassloop.configs.schema import TeacherConfig
 from glassloop.rollout.data.columns import from_cell, is_blank
+from glassloop.rollout.thinking import without_thinking
 from glassloop.rollout.tokenizer import ChatTokenizer
 from glassloop.text import as_text
-from glassloop.trajectory import Group, Hint, Opening, Problem, Trajectory
+from glassloop.trajectory import Group, Hint, Opening, Problem
 
 # TRL's column adds to the question; ms-swift's replaces it.
 CONTEXT, TEACHER_PROMPT = "privileged_context", "teacher_prompt"
@@ -27,8 +25,10 @@ def add_hints(group: Group, chat: ChatTokenizer, config: TeacherConfig) -> None:
     """A sample with nothing to be shown gets no hint, and so no teacher."""
     question, context = (privileged(group.problem, name) for name in (TEACHER_PROMPT, CONTEXT))
     own = chat.opening(group.problem)
+    correct = [t for t in group.trajectories if t.grade.correct]
+    solutions = [(t, without_thinking(t.last_turn).strip()) for t in correct]
     for trajectory in group.trajectories:
-        solution = next(_solutions(group, trajectory), "")
+        solution = next((text for t, text in solutions if text and t is not trajectory), "")
         wanted = config.feedback == "always" or (config.feedback != "never" and not solution)
         feedback = (trajectory.grade.feedback or "").strip() if wanted else ""
         parts = [
@@ -44,14 +44,6 @@ def add_hints(group: Group, chat: ChatTokenizer, config: TeacherConfig) -> None:
             ids = _prompt(chat, opening, question, shown, config.instruction, limit)
             if ids is not None:
                 trajectory.hint = Hint(ids, bool(solution), bool(feedback))
-
-
-def _solutions(group: Group, own: Trajectory) -> Iterator[str]:
-    for sibling in group.trajectories:
-        if sibling is not own and sibling.grade.correct:
-            # Some templates open the block themselves, so that the response holds only its end.
-            text = re.sub(r"\A.*</think>", "", sibling.last_turn, flags=re.S).strip()
-            yield from filter(None, [text])
 
 
 def _prompt(
