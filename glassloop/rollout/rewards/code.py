@@ -9,7 +9,7 @@ from typing import Any
 
 from glassloop.rollout.rewards.code_blocks import find_program
 from glassloop.rollout.rewards.code_tests import Tests, read_tests
-from glassloop.rollout.sandbox import Run, Sandbox
+from glassloop.rollout.sandbox import Sandbox
 from glassloop.text import shortened
 
 HARNESS = Path(__file__).with_name("code_harness.py").read_text()
@@ -42,8 +42,8 @@ def _failures(program: str, tests: Tests, sandbox: Sandbox) -> list[Any]:
     job |= {"stub": tests.stub, "program": program, "mark": mark}
     # Neither the reports nor a long right answer may use up the output limit.
     spare = 1500 * len(tests.cases) + 2 * len(json.dumps(tests.expected, default=repr))
-    run = sandbox.run(HARNESS, json.dumps(job, default=repr), spare_bytes=spare)
-    printed, *parts = run.stdout.split(mark)
+    result = sandbox.run(HARNESS, json.dumps(job, default=repr), spare_bytes=spare)
+    printed, *parts = result.stdout.split(mark)
     failures = []
     for number, part in enumerate(parts[: len(tests.cases)]):
         line, _, following = part.partition("\n")
@@ -55,7 +55,9 @@ def _failures(program: str, tests: Tests, sandbox: Sandbox) -> list[Any]:
         failures.append(failure and _given(tests, number) + failure)
         printed = following
     if len(failures) < len(tests.cases):
-        failures.append(_given(tests, len(failures)) + _ending(run))
+        ending = f"The program {result.failure or 'exited before the tests were over'}."
+        stderr = shortened(result.stderr.strip(), 600)
+        failures.append(_given(tests, len(failures)) + f"{ending}\n{stderr}".strip())
     return failures
 
 
@@ -100,11 +102,6 @@ def _given(tests: Tests, number: int) -> str:
     if tests.kind == "calls":
         return f"Call: {tests.function}({_shown(repr(case)[1:-1])})\n"
     return f"Input: {_shown(case)}\n" if tests.kind == "stdin" else ""
-
-
-def _ending(run: Run) -> str:
-    ending = f"The program {run.failure or 'exited before the tests were over'}."
-    return f"{ending}\n{shortened(run.stderr.strip(), 600)}".strip()
 
 
 def _shown(text: str) -> str:

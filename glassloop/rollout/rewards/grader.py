@@ -7,15 +7,16 @@ import sys
 import threading
 from collections.abc import Sequence
 from concurrent.futures import Future
+from functools import partial
 from queue import SimpleQueue
 from typing import Any, Self
 
 from glassloop.configs.schema import RewardConfig, SandboxConfig
 from glassloop.errors import UserError, did_you_mean
 from glassloop.rollout.rewards.gold import check_gold
-from glassloop.rollout.rewards.process import Launch, RewardProcess
+from glassloop.rollout.rewards.process import RewardProcess
 from glassloop.rollout.rewards.verdicts import with_threshold
-from glassloop.rollout.sandbox import START_LIMIT_S, Sandbox, share_of_cores
+from glassloop.rollout.sandbox.runner import START_LIMIT_S, Sandbox, share_of_cores
 from glassloop.trajectory import Grade, Problem
 
 log = logging.getLogger(__name__)
@@ -31,13 +32,10 @@ class Grader:
         self._sandbox = sandbox or SandboxConfig()
         specs = [config.name, *config.by_source.values()]
         names = list(dict.fromkeys(name for spec in specs for name in _weights(spec)))
-        self._launch = Launch(
-            names=names,
-            sandbox=Sandbox(self._sandbox) if "code" in names else None,
-            environment={"OMP_NUM_THREADS": "1", **os.environ},
-            folder=os.getcwd(),
-            search_path=[*sys.path, os.getcwd()],
-        )
+        # These are recorded now, since vLLM changes the environment before a worker may restart.
+        folder, env = os.getcwd(), {"OMP_NUM_THREADS": "1", **os.environ}
+        box = Sandbox(self._sandbox) if "code" in names else None
+        self._launch = partial(RewardProcess, names, box, [*sys.path, folder], cwd=folder, env=env)
         self._jobs: SimpleQueue[tuple[Future[Grade], Problem, str] | None] = SimpleQueue()
         self._lock = threading.Lock()  # nothing is queued or started once `_closed` is set
         self._closed = False
@@ -45,7 +43,7 @@ class Grader:
         self._threads: list[threading.Thread] = []
         try:
             for _ in range(config.workers or min(8, share_of_cores())):
-                self._processes.append(RewardProcess(self._launch))
+                self._processes.append(self._launch())
             for slot, process in enumerate(self._processes):
                 process.wait_until_loaded()
                 thread = threading.Thread(target=self._serve, args=[slot], daemon=True)
@@ -92,7 +90,7 @@ class Grader:
         with self._lock:
             self._closed = True
         for process in self._processes:
-            process.kill()
+            process.worker.kill()  # which wakes the thread that is waiting for its grade
             self._jobs.put(None)
         for thread in self._threads:
             thread.join()
@@ -125,12 +123,12 @@ class Grader:
             future.set_result(CLOSED if self._closed and grade.error else grade)
 
     def _grade(self, slot: int, problem: Problem, response: str) -> Grade:
-        if not self._processes[slot].alive:
+        if self._processes[slot].worker.poll() is not None:
             with self._lock:
                 if self._closed:
                     return CLOSED
                 self._processes[slot].close()
-                self._processes[slot] = RewardProcess(self._launch)
+                self._processes[slot] = self._launch()
         arguments = {"response": response, "answer": problem.answer, "row": problem.row}
         weights, timeout_s = self._weights_for(problem), self._config.timeout_s
         memory_mb = self._config.memory_mb or math.inf

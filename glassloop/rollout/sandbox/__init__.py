@@ -1,11 +1,5 @@
-"""Runs model-written Python away from the user's files and network."""
+"""Runs model-written Python without access to the user's files and network."""
 
-from glassloop.rollout.sandbox.runner import (
-    START_LIMIT_S,
-    Run,
-    Sandbox,
-    SandboxError,
-    share_of_cores,
-)
+from glassloop.rollout.sandbox.runner import Sandbox
 
-__all__ = ["START_LIMIT_S", "Run", "Sandbox", "SandboxError", "share_of_cores"]
+__all__ = ["Sandbox"]

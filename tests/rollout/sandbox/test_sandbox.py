@@ -18,8 +18,10 @@ from support.sandboxes import isolated
 
 from glassloop.configs.schema import SandboxConfig
 from glassloop.errors import UserError
-from glassloop.rollout.sandbox import Sandbox, SandboxError, runner, share_of_cores
+from glassloop.rollout.sandbox import Sandbox, runner
 from glassloop.rollout.sandbox.bubblewrap import SCRATCH_BYTES, Jail
+from glassloop.rollout.sandbox.guard import GuardedProcess
+from glassloop.rollout.sandbox.runner import SandboxError, share_of_cores
 
 
 @pytest.fixture(params=["isolated", "unisolated"])
@@ -155,6 +157,26 @@ Sandbox(SandboxConfig(**{json.loads(settings)})).run({sleepers(name) + "time.sle
         process.kill()
     assert started
     assert eventually(lambda: not running(name) and not list(tmp_path.iterdir()))
+
+
+@pytest.mark.parametrize("guard_is_dead", [False, True])
+def test_several_threads_may_kill_a_group_even_after_its_guard_has_died(guard_is_dead):
+    name = uuid.uuid4().hex[:15]
+    command = [sys.executable, "-c", sleepers(name) + "time.sleep(60)"]
+    process = GuardedProcess(command, process_group=0)
+    assert eventually(lambda: running(name) == 2)
+    if guard_is_dead:  # Slurm signals every process of a job
+        os.kill(process._guard.pid, 9)
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(lambda _: process.kill(), range(8)))
+    assert process.returncode == -9 and eventually(lambda: not running(name))
+
+
+def test_a_command_that_cannot_start_leaves_no_scratch_folder(tmp_path):
+    (scratch := tmp_path / "scratch").mkdir()
+    with pytest.raises(FileNotFoundError):
+        GuardedProcess([str(tmp_path / "absent")], str(scratch), process_group=0)
+    assert not scratch.exists()
 
 
 def test_threads_get_their_own_output_and_share_the_cores(sandbox, monkeypatch):
