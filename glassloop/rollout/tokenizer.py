@@ -1,6 +1,7 @@
 """The model's tokenizer and config: problems to ids, and sampled ids to text."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache, cached_property
 from os.path import isfile
@@ -8,7 +9,8 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from transformers import AutoConfig, AutoTokenizer, GenerationConfig
+from transformers import AutoConfig, AutoTokenizer, GenerationConfig, PreTrainedConfig
+from transformers.models.auto import CONFIG_MAPPING, tokenization_auto
 
 from glassloop.configs.schema import DataConfig, ModelConfig
 from glassloop.errors import UserError
@@ -26,8 +28,17 @@ def context_length(model_config: Any) -> int | None:
     return getattr(model_config.get_text_config(), "max_position_embeddings", None)
 
 
+def needs_remote_code(name: str) -> bool:
+    """Whether the model's files name their own code for a new architecture or for the tokenizer."""
+    with suppress(OSError, ValueError):
+        config, _ = PreTrainedConfig.get_config_dict(name)
+        is_new = "auto_map" in config and config.get("model_type") not in CONFIG_MAPPING
+        return is_new or "auto_map" in tokenization_auto.get_tokenizer_config(name)
+    return False
+
+
 def open_tokenizer(name: str, trust: bool, key: str) -> tuple[Any, Any]:
-    """A model's config and tokenizer. `key` is the setting that names it."""
+    """A model's config and tokenizer. `key` is the setting that names the model, for messages."""
     if name.startswith((".", "/")) and not Path(name).is_dir():
         raise UserError(f"There is no folder {name}. Set {key} to a folder or a hub id.")
     if isfile(f"{name}/adapter_config.json") and not isfile(f"{name}/config.json"):
@@ -36,12 +47,10 @@ def open_tokenizer(name: str, trust: bool, key: str) -> tuple[Any, Any]:
             "result of `glassloop export CHECKPOINT OUT_DIR`."
         )
     try:
-        return (
-            AutoConfig.from_pretrained(name, trust_remote_code=trust),
-            AutoTokenizer.from_pretrained(name, trust_remote_code=trust),
-        )
+        config = AutoConfig.from_pretrained(name, trust_remote_code=trust)
+        return config, AutoTokenizer.from_pretrained(name, trust_remote_code=trust)
     except (OSError, ValueError) as error:
-        if "trust_remote_code" in str(error):
+        if isinstance(error, ValueError) and not trust and needs_remote_code(name):
             raise UserError(
                 f"The model '{name}' needs Python code of its own. If you trust it to run on this "
                 "machine, set model.trust_remote_code=true."

@@ -1,5 +1,6 @@
 """From problems to ids, from ids to text, and the order of the rows."""
 
+import json
 from itertools import pairwise
 
 import pytest
@@ -17,7 +18,7 @@ from glassloop.rollout.data.survey import Problems
 from glassloop.rollout.data.tasks import basics, basics_reward
 from glassloop.rollout.order import DataOrder
 from glassloop.rollout.prompts import Prompts
-from glassloop.rollout.tokenizer import ChatTokenizer
+from glassloop.rollout.tokenizer import ChatTokenizer, open_tokenizer
 from glassloop.rollout.turn import request_seed
 from glassloop.trajectory import Problem
 
@@ -167,3 +168,24 @@ def test_held_out_prompts_never_occur_in_training():
 )
 def test_the_built_in_task_rewards_one_answer(response, answer, reward):
     assert basics_reward(response, answer, {})["reward"] == reward
+
+
+OWN_CONFIG = {"auto_map": {"AutoConfig": "own.Config"}}
+OWN_TOKENIZER = {"tokenizer_class": "Own", "auto_map": {"AutoTokenizer": ["own.Own", None]}}
+
+
+@pytest.mark.parametrize(
+    ("config", "tokenizer", "trust", "message"),
+    [
+        ({"model_type": "own"} | OWN_CONFIG, {}, False, "set model.trust_remote_code=true"),
+        ({"model_type": "bloom"}, OWN_TOKENIZER, False, "set model.trust_remote_code=true"),
+        ({"model_type": "own"} | OWN_CONFIG, {}, True, "Cannot open the model"),
+        ({"model_type": "bloom"} | OWN_CONFIG, {}, False, "Cannot open the model"),
+        ({"model_type": "trust_remote_code"}, {}, False, "Cannot open the model"),
+    ],
+)
+def test_trust_is_asked_for_only_where_it_would_help(tmp_path, config, tokenizer, trust, message):
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps(tokenizer))
+    with pytest.raises(UserError, match=message):
+        open_tokenizer(str(tmp_path), trust, "model.name")

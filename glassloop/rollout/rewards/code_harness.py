@@ -1,4 +1,4 @@
-"""The program that the `code` reward runs in the sandbox. It reports after each test it ends."""
+"""The source that the `code` reward runs in the sandbox. It prints a report after each test."""
 
 import ast
 import gc
@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from types import ModuleType
 from typing import Any
 
-sources: dict[str, str] = {}
+sources: dict[str, tuple[str, str]] = {}  # each text that was run and its role, by its label
 compared: list[Any] = []  # the left side of the `assert a == b` that has just failed
 
 
@@ -19,8 +19,9 @@ def describe(error: BaseException) -> str:
     places, trace = {}, error.__traceback__
     while trace:
         if (file := trace.tb_frame.f_code.co_filename) in sources:
-            line = sources[file].split("\n")[(trace.tb_lineno or 1) - 1].strip()[:300]
-            is_test = file != "solution"
+            source, role = sources[file]
+            line = source.split("\n")[(trace.tb_lineno or 1) - 1].strip()[:300]
+            is_test = role != "solution"
             places[is_test] = f"Failed: {line}" if is_test else f"Line {trace.tb_lineno}: {line}"
         trace = trace.tb_next
     cause = f"{type(error).__name__}: {str(error)[:300]}".removesuffix(": ")
@@ -39,10 +40,12 @@ def equal(left: Any, right: Any) -> bool:
     return same
 
 
-def execute(source: str, file: str, module: ModuleType) -> None:
-    sources[file] = source
+def execute(source: str, module: ModuleType, role: str, number: int | None = None) -> None:
+    """Run the "stub", the "solution" or a "test". A test's `assert a == b` goes through `equal`."""
+    file = role if number is None else f"{role} {number}"
+    sources[file] = source, role
     tree = ast.parse(source, file)
-    for node in ast.walk(tree) if file.startswith("test") else ():
+    for node in ast.walk(tree) if role == "test" else ():
         match node:
             case ast.Assert(test=ast.Compare(left=left, ops=[ast.Eq()], comparators=[right])):
                 node.test = ast.Call(ast.Name("__equal__", ast.Load()), [left, right], [])
@@ -52,15 +55,15 @@ def execute(source: str, file: str, module: ModuleType) -> None:
 
 def in_process(job: dict[str, Any]) -> Iterator[dict[str, Any]]:
     module = sys.modules["solution"] = ModuleType("solution")  # so its `__main__` part is skipped
-    execute(job["stub"], "stub", module)
-    execute(job["program"], "solution", module)
+    execute(job["stub"], module, "stub")
+    execute(job["program"], module, "solution")
     names = vars(module)
     names |= {"__name__": "__main__", "__equal__": equal}
     for number, case in enumerate(job["cases"]):
         compared.clear()
         try:
             if job["kind"] == "asserts":
-                execute(case, f"test {number}", module)
+                execute(case, module, "test", number)
                 yield {}
             else:
                 is_method = job["function"] not in names and "Solution" in names
@@ -71,7 +74,7 @@ def in_process(job: dict[str, Any]) -> Iterator[dict[str, Any]]:
 
 
 def as_scripts(job: dict[str, Any]) -> Iterator[dict[str, Any]]:
-    """A fork for each input, which is many times quicker than a sandbox for each."""
+    """Run the program in a fork for each input, which is much quicker than a sandbox for each."""
     gc.freeze()  # or each fork copies all of our memory when it collects garbage on its way out
     for case in job["cases"]:
         with open(".input", "w+", errors="replace") as file:
@@ -82,8 +85,8 @@ def as_scripts(job: dict[str, Any]) -> Iterator[dict[str, Any]]:
         if not (child := os.fork()):
             sys.stdin = open(0, closefd=False)  # noqa: SIM115
             module = sys.modules["__main__"] = ModuleType("__main__")
-            execute(job["program"], "solution", module)
-            sys.exit()  # the usual way out, which waits for threads and flushes
+            execute(job["program"], module, "solution")
+            sys.exit()  # unlike os._exit, this waits for threads and flushes the output
         if code := os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]):
             sys.exit(code if code > 0 else 128 - code)
         yield {}
@@ -97,7 +100,7 @@ def main() -> None:
                 file.write(f"{job['mark']}{json.dumps(report)}\n")
     except Exception as error:
         sys.exit(describe(error))
-    os._exit(0)  # whatever threads the solution has left running
+    os._exit(0)  # do not wait for any threads that the solution has left running
 
 
 if __name__ == "__main__":
