@@ -13,7 +13,7 @@ from glassloop.rollout.engines.base import Request, Sampling
 from glassloop.rollout.envs.calls import Call, Outcome
 from glassloop.rollout.envs.loading import Environments
 from glassloop.rollout.envs.returns import EnvFailure, read_messages, read_schemas, tools_of
-from glassloop.rollout.rewards.verdicts import read_verdict, with_threshold
+from glassloop.rollout.rewards.grades import to_grade, with_threshold
 from glassloop.rollout.tokenizer import ChatTokenizer
 from glassloop.rollout.turn import Turn
 from glassloop.trajectory import Exchange, Grade, Group, Trajectory
@@ -159,7 +159,7 @@ class Episode:
                 f"returned {reprlib.repr(returned)} from step, not (messages, done, info)"
             ) from None
         if (reward := info.get("reward")) is not None:
-            grade = reward if isinstance(reward, Grade) else read_verdict(info)
+            grade = reward if isinstance(reward, Grade) else to_grade(info)
             self.verdict = with_threshold(grade, self._rules.config.reward.correct_threshold)
         return read_messages(replies), done
 

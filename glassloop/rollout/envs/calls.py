@@ -13,7 +13,7 @@ from functools import cache
 from queue import Empty, SimpleQueue
 from typing import Any
 
-from glassloop.rollout.rewards.verdicts import as_failure
+from glassloop.rollout.rewards.grades import describe_error
 
 Call = Callable[[], Any]
 
@@ -94,7 +94,7 @@ class _EpisodeThread:
                     self._awaited = on_shared_loop(value)
                     value = self._awaited.result()
             except BaseException as error:  # sys.exit included
-                failure = as_failure(error)
+                failure = describe_error(error)
             report(Outcome(time.perf_counter() - started, value, failure))
 
 

@@ -1,1 +1,1 @@
-"""Rewards, and the processes that run them under a deadline."""
+"""The built-in rewards, and the worker processes that run any reward under a deadline."""

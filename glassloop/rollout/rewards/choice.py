@@ -1,20 +1,20 @@
-"""The reward `choice`: the letter, A to J, of one option."""
+"""The `choice` reward: 1 if the response picks the right option by its letter, A to J."""
 
 import re
 from typing import Any
 
 from glassloop.rollout.rewards.extract import stated_answers, undecorated
-from glassloop.rollout.rewards.verdicts import verdict
+from glassloop.rollout.rewards.grades import binary_result
 from glassloop.rollout.thinking import without_thinking
 
-# A letter with words after it is a capital, and neither the article `A` nor the pronoun `I`.
+# If words follow a letter, it must be a capital, and neither the article `A` nor the pronoun `I`.
 _LETTER = (
     r"(?:(?i:option|choice|letter) )?[(\[]?"
     r"([A-Ja-j](?= *$|[)\]:,/!]|\.(?!\w)| (?:or|and|is|because|since)\b| [-–(])"
     r"|[B-HJ](?= )|A(?= \W))"
 )
 _LEADING = re.compile(rf"[\s>#:*-]*{_LETTER}", re.M)
-# A second letter, offered along with the first.
+# This matches a second letter that is offered along with the first, as in `A or B`.
 _FURTHER = re.compile(
     r"(?:[^\n.]*?\bor(?: maybe| perhaps| possibly)? |[\s)\].,;/&]*(?:and )?)"
     r"(?i:option )?\(?\b([A-J]|[b-hj])(?=\)|[.,;/]|\s*$| or | and |\s[A-J]\b)",
@@ -30,7 +30,7 @@ _IN_PROSE = re.compile(
 
 def choice_reward(response: str, answer: Any, row: dict[str, Any] | None = None) -> dict[str, Any]:
     gold, found = choice_gold(answer), final_letter(without_thinking(response))
-    return verdict(found == gold, found)
+    return binary_result(found == gold, found)
 
 
 def choice_gold(answer: Any) -> str:
@@ -40,7 +40,7 @@ def choice_gold(answer: Any) -> str:
 
 
 def final_letter(text: str) -> str | None:
-    """The one option that the text settles on."""
+    """The option that the text picks in the end. None if it picks none, or several."""
     if stated := stated_answers(text, letters=True):
         letters = {x for answer in stated.answers for x in _letters(undecorated(answer))}
     else:

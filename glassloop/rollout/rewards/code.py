@@ -35,8 +35,8 @@ def code_reward(
 
 
 def _failures(program: str, tests: Tests, sandbox: Sandbox) -> list[Any]:
-    """What went wrong in each test that was reached: a text, or None."""
-    # A test passes only on a report under this mark, so neither exiting nor printing passes one.
+    """For each test that was reached, the feedback on its failure, or None if it passed."""
+    # Each report starts with this secret mark, so a program cannot pass by exiting or printing.
     mark = secrets.token_hex(16)
     job = {"kind": tests.kind, "cases": tests.cases, "function": tests.function}
     job |= {"stub": tests.stub, "program": program, "mark": mark}
@@ -49,7 +49,7 @@ def _failures(program: str, tests: Tests, sandbox: Sandbox) -> list[Any]:
         line, _, following = part.partition("\n")
         try:
             report = json.loads(line)
-        except ValueError:  # cut off by a limit
+        except ValueError:  # a limit has cut the report off
             break
         failure = report.get("error") or _difference(tests, number, report.get("found", printed))
         failures.append(failure and _given(tests, number) + failure)
@@ -66,7 +66,8 @@ def _difference(tests: Tests, number: int, found: str) -> str | None:
         return None
     expected = tests.expected[number]
     if tests.kind == "stdin":
-        same = _same(_words(found), _words(expected), text=True)
+        a, b = ([line.split() for line in text.strip().split("\n")] for text in (found, expected))
+        same = _same(a, b, text=True)
     else:
         expected = json.dumps(expected, default=repr)
         try:
@@ -80,12 +81,8 @@ def _difference(tests: Tests, number: int, found: str) -> str | None:
     return None if same else f"Expected: {_shown(expected)}\nFound: {_shown(found)}"
 
 
-def _words(text: str) -> list[list[str]]:
-    return [line.split() for line in text.strip().split("\n")]
-
-
 def _same(found: Any, expected: Any, text: bool = False) -> bool:
-    """Equal, but for rounding where a decimal is expected. In `text`, words may be decimals."""
+    """Equality that allows rounding where a decimal is expected. With `text`, values are words."""
     if found == expected:
         return True
     if isinstance(found, list) and isinstance(expected, list):

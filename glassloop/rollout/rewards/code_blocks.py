@@ -12,7 +12,7 @@ _READS_INPUT = re.compile(r"\binput\(|\bstdin\b|\b(?:open|read)\(0")
 
 
 def find_program(response: str, tests: Tests) -> str | None:
-    """The last block that defines what the tests call, or reads their input; else the last."""
+    """The last Python block that defines what the tests call or reads input, or else the last."""
     text = without_thinking(response)
     called = {tests.function}
     if tests.kind == "asserts":
@@ -25,7 +25,7 @@ def find_program(response: str, tests: Tests) -> str | None:
         return any((a or b) in called for a, b in _DEFINITION.findall(code)), bool(language)
 
     def whole(code: str) -> str:
-        """A function's body alone goes under the signature that the prompt gave."""
+        """If the code is only a function's body, put the prompt's signature above it."""
         indented = code.removesuffix(code.lstrip()).endswith((" ", "\t"))
         is_body = indented and f"def {tests.function}(" not in code
         return f"{tests.stub}\n{code}" if tests.stub and is_body else code
@@ -38,7 +38,7 @@ def find_program(response: str, tests: Tests) -> str | None:
     if blocks:
         return whole(max(reversed(blocks), key=rank)[1])
     bare = whole(text.rpartition("<answer>")[2].partition("</answer>")[0]).strip()
-    # A word or a number is valid Python too, but not a program.
+    # With no block, the whole response may be code. A word or a number parses too, but is not.
     nodes = ast.walk(tree) if (tree := parsed(bare)) else ()
     kinds = (ast.Call, ast.FunctionDef, ast.ClassDef, ast.Lambda)
     return bare if any(isinstance(node, kinds) for node in nodes) else None
@@ -53,7 +53,7 @@ def _blocks(text: str) -> Iterator[tuple[str, str]]:
         if language is None:
             if fence and "```" not in before and re.fullmatch(r"[\w+#.-]*", after.strip()):
                 language, lines = after.strip().lower(), []
-                margin = line[: len(line) - len(line.lstrip())]  # as in a numbered list
+                margin = line[: len(line) - len(line.lstrip())]  # a block in a list is indented
         elif fence and (not before.strip(" \t`") or after.strip() in ("", "</answer>")):
             yield language, "\n".join([*lines, before.rstrip("`").removeprefix(margin)])
             language = None

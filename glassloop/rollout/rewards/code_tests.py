@@ -1,4 +1,4 @@
-"""A row's tests, from whichever layout its data set uses."""
+"""Reads a row's tests for the `code` reward, in whichever layout its data set uses."""
 
 import ast
 import json
@@ -23,7 +23,7 @@ UNPARSABLE = (SyntaxError, ValueError, RecursionError, MemoryError)
 class Tests:
     kind: Literal["asserts", "calls", "stdin"]
     cases: list[Any]  # for each test: its source, the function's arguments, or the input text
-    expected: list[Any] = field(default_factory=list)  # never enters the sandbox
+    expected: list[Any] = field(default_factory=list)  # these never enter the sandbox
     function: str | None = None
     stub: str = ""  # HumanEval's prompt: imports, helpers and the function's signature
 
@@ -94,14 +94,14 @@ def _lines(value: Any) -> str:
 
 def _call(given: Any, result: Any) -> tuple[list[Any], Any]:
     if isinstance(given, str):
-        with suppress(ValueError):  # LiveCodeBench: a line of JSON for each argument
+        with suppress(ValueError):  # LiveCodeBench gives a line of JSON for each argument
             given = [json.loads(line) for line in given.strip().split("\n")]
             result = json.loads(result) if isinstance(result, str) else result
     return list(given) if isinstance(given, list | tuple) else [given], result
 
 
 def _asserts(source: str, function: str | None) -> list[str]:
-    """One text for each statement that checks something, with the statements that lead up to it."""
+    """Split the source into tests: each statement that checks something, with those before it."""
     if not (tree := parsed(source)):
         raise ValueError("they are neither valid Python nor valid JSON")
     nodes = list(ast.walk(tree))

@@ -7,24 +7,24 @@ from typing import Any, NamedTuple
 
 _BOX = re.compile(r"\\(?:boxed|fbox|framebox)(?:\s*\{|\s+([^\s$]+))")
 _TAG = re.compile(r"<answer>((?:(?!<answer>).)*?)(?:</answer>|\Z)", re.I | re.S)
-# Away from the last line, `####` is a heading and `A:` a label, unless a bare number follows.
-_CLOSER = r"(?:####(?!#)\s*|^(?-i:A):)(?P<text>[ *$-]*[\d,./]*\d[ *.]*$|.*(?=\s*\Z))"
-# "The answer is ..." and its kin. The text is a lookahead, so a line may hold several.
+# `####` and `A:` mark an answer on the last line, or before a bare number. Others are headings.
+_END_MARK = r"(?:####(?!#)\s*|^(?-i:A):)(?P<text>[ *$-]*[\d,./]*\d[ *.]*$|.*(?=\s*\Z))"
+# Phrases such as "The answer is ...". A lookahead captures the answer, so a line may hold several.
 _PHRASE = (
     r"(?<!this )(?<!that )(?<!your )(?<!find the )(?<!get the )"
     r'(?:\banswer(?: to [^\n.:]{1,40}?)?|\b(?:correct|best|right) (?:option|choice))[*_" ]*'
     r"(?:(?:is|would be|should be|must be|will be)\b[*_ ]*:?|[:=：]|(?<=final answer)\**$)"
     r"(?![*_ ]*(?:correct|right|wrong|incorrect|not|consistent|reasonable|as follows)\b)[*_]*\s*"
-    # The rest of the line; but all of a displayed formula, or of a list of options.
+    # The answer is a whole displayed formula, a whole list of options, or the rest of the line.
     r"(?=(?P<text>\\\[[\s\S]*?\\\]|\$\$[\s\S]*?\$\$|(?:^\W*[A-J][).:].*\n*){2,}|.*))"
 )
 # What may stand between two answers that are given together, as in `x = [1] or maybe x = [2]`.
-_JOINT = re.compile(
+_CONNECTOR = re.compile(
     r"(?:[^\w=]|\b[a-z](?:_\d)? ?=|\b(?:and|or|maybe|perhaps|possibly|also|else|text|q?quad"
     r"|it|is|could|might|be|the|final|alternatively)\b)*",
     re.I,
 )
-# The `or 19` that follows a box.
+# A second answer after a box, as in `\boxed{18} or 19`.
 _ALTERNATIVE = re.compile(r"(?:\\[)\]]|[\s$,(])*or (?:maybe )?\$?(-?[\d.]*\d|[A-J])[$).]*$", re.M)
 _WRAPPER = re.compile(r"\\(?:text(?:bf|it|rm|normal)?|math(?:bf|rm|it)|mbox)\s*\{([^{}]*)\}")
 
@@ -53,29 +53,29 @@ def stated_answers(text: str, letters: bool = False) -> Stated | None:
     # A stop text may have cut the closing tag off, so an open tag counts if none is closed.
     closed = re.match(r"(?is).*</answer>", text)
     if tags := [Span(*m.span(), m[1]) for m in _TAG.finditer(closed[0] if closed else text)]:
-        content = "\n".join(dict.fromkeys(_last_run(text, tags)))
+        content = "\n".join(dict.fromkeys(_last_answers(text, tags)))
         return stated_answers(content, letters) or Stated([content.strip()])
     boxes = list(_boxes(text))
     lines = [
         Span(m.start(), m.start("text") + len(first_sentence(m["text"])), m["text"].strip())
-        for pattern in (_CLOSER, _PHRASE)
+        for pattern in (_END_MARK, _PHRASE)
         for m in re.finditer(pattern, text, re.I | re.M)
-        if re.search(r"\w", m["text"]) and not (m[0][:2] == "A:" if letters else _heads_working(m))
+        if re.search(r"\w", m["text"]) and not (m[0][:2] == "A:" if letters else _is_heading(m))
     ]
     lines.sort()
-    # Remarks often follow a box. Only a later bare number or letter takes it back.
+    # Remarks often follow a box, so a later mark replaces it only with a bare number or letter.
     if boxes and not (
         lines
         and lines[-1].start >= boxes[-1].end
         and re.fullmatch(r"[*$(]*(-?[\d,./]*\d|[A-J])[*$).]*", lines[-1].text)
     ):
         other = _ALTERNATIVE.match(text, boxes[-1].end)
-        return Stated(_last_run(text, boxes) + ([other[1]] if other else []), boxed=True)
+        return Stated(_last_answers(text, boxes) + ([other[1]] if other else []), boxed=True)
     if not lines:
         return None
-    # A sentence after an earlier mark is working, not a rival answer.
+    # If a sentence follows an earlier mark, it is a step of the solution and not another answer.
     rivals = [line for line in lines[:-1] if " " not in first_sentence(line.text)]
-    return Stated(_last_run(text, [*rivals, lines[-1]]))
+    return Stated(_last_answers(text, [*rivals, lines[-1]]))
 
 
 def first_sentence(text: str) -> str:
@@ -83,13 +83,13 @@ def first_sentence(text: str) -> str:
 
 
 def undecorated(text: str) -> str:
-    """Without markdown, math delimiters, LaTeX's text commands and a closing full stop."""
+    """Remove markdown, math delimiters, LaTeX's text commands and a closing full stop."""
     text = _WRAPPER.sub(r"\1", _WRAPPER.sub(r"\1", text))
     text = re.sub(r"\*\*|__|`|\\?\$|(?<!\\)\\[()\[\]]", "", text)
     return text.strip("*_\"'“” \t\n").rstrip(".").strip("*_\"'“” \t\n")
 
 
-def _heads_working(mark: re.Match[str]) -> bool:
+def _is_heading(mark: re.Match[str]) -> bool:
     """Whether this is `Answer:` as the title of a solution, with sentences on the lines below."""
     sentence = "\n" in mark[0] and len(re.findall(r"(?<!\S)[A-Za-z]{2,} ", mark["text"])) > 1
     final = mark.string[: mark.start()].lower().endswith("final ")
@@ -106,18 +106,18 @@ def _boxes(text: str) -> Iterator[Span]:
                 if depth == 0:
                     content, position = text[position : brace.start()].strip(), brace.end()
                     break
-            else:  # cut off by the token limit, so the final answer is missing
+            else:  # the token limit has cut the box off, so the final answer is missing
                 yield Span(match.start(), len(text), "")
                 return
         if content:  # an empty box is an echo of the instructions
             yield Span(match.start(), position, re.sub(r"^\\boxed\{(.*)\}$", r"\1", content))
 
 
-def _last_run(text: str, spans: list[Span]) -> list[str]:
-    """The last span, with those before it that nothing but a joint separates from it."""
+def _last_answers(text: str, spans: list[Span]) -> list[str]:
+    """The last span's text, and those of earlier spans that words such as `or` connect to it."""
     first = len(spans) - 1
     while first and spans[first - 1].end <= spans[first].start:
-        if not _JOINT.fullmatch(text, spans[first - 1].end, spans[first].start):
+        if not _CONNECTOR.fullmatch(text, spans[first - 1].end, spans[first].start):
             break
         first -= 1
     return [span.text for span in spans[first:]]

@@ -1,4 +1,4 @@
-"""Whether a built-in reward can use a row's gold answer, found without importing sympy."""
+"""Checks that a built-in reward can use a row's gold answer or tests. It does not import sympy."""
 
 import reprlib
 
@@ -14,26 +14,21 @@ READERS = {"math": math_gold, "choice": choice_gold, "exact": exact_gold, "basic
 
 
 def check_gold(reward: str, problem: Problem) -> None:
-    if reward == "code":
-        _check_tests(problem)
-    if reward not in READERS:
-        return
     try:
-        READERS[reward](problem.answer)
+        if reward == "code":
+            read_tests(problem.answer, problem.row)
+        elif reward in READERS:
+            READERS[reward](problem.answer)
     except ValueError as error:
+        cause = f"row {problem.instance_id} in {problem.source}: {error}"
+        if reward == "code":
+            raise UserError(
+                f"The reward code cannot use the tests of {cause}. Give asserts, or inputs with "
+                "their outputs, as the answer or in one of the columns "
+                f"{', '.join(COLUMNS)}; or remove the row."
+            ) from None
         raise UserError(
-            f"The reward {reward} cannot use the answer {reprlib.repr(problem.answer)} of row "
-            f"{problem.instance_id} in {problem.source}: {error}. Correct the row, set "
-            "data.answer_key to the column with the answers, or choose another reward.name."
-        ) from None
-
-
-def _check_tests(problem: Problem) -> None:
-    try:
-        read_tests(problem.answer, problem.row)
-    except ValueError as error:
-        raise UserError(
-            f"The reward code cannot use the tests of row {problem.instance_id} in "
-            f"{problem.source}: {error}. Give asserts, or inputs with their outputs, as the answer "
-            f"or in one of the columns {', '.join(COLUMNS)}; or remove the row."
+            f"The reward {reward} cannot use the answer {reprlib.repr(problem.answer)} of {cause}. "
+            "Correct the row, set data.answer_key to the column with the answers, or choose "
+            "another reward.name."
         ) from None

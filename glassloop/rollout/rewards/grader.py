@@ -7,15 +7,16 @@ import sys
 import threading
 from collections.abc import Sequence
 from concurrent.futures import Future
+from contextlib import AbstractContextManager
 from functools import partial
 from queue import SimpleQueue
-from typing import Any, Self
+from typing import Any
 
 from glassloop.configs.schema import RewardConfig, SandboxConfig
 from glassloop.errors import UserError, did_you_mean
 from glassloop.rollout.rewards.gold import check_gold
+from glassloop.rollout.rewards.grades import with_threshold
 from glassloop.rollout.rewards.process import RewardProcess
-from glassloop.rollout.rewards.verdicts import with_threshold
 from glassloop.rollout.sandbox.runner import START_LIMIT_S, Sandbox, share_of_cores
 from glassloop.trajectory import Grade, Problem
 
@@ -24,8 +25,8 @@ log = logging.getLogger(__name__)
 CLOSED = Grade(error="the grader was closed")
 
 
-class Grader:
-    """A pool of reward processes, each fed from one queue by a thread of its own."""
+class Grader(AbstractContextManager["Grader"]):
+    """A pool of reward workers. Each has a thread that feeds it from the shared queue."""
 
     def __init__(self, config: RewardConfig, sandbox: SandboxConfig | None = None) -> None:
         self._config = config
@@ -54,7 +55,7 @@ class Grader:
             raise
 
     def check(self, problems: Sequence[Problem]) -> None:
-        """Raise UserError unless all can be graded. Give training and validation together."""
+        """Raise UserError unless all rows can be graded. Pass training and validation together."""
         sources = sorted({problem.source for problem in problems})
         for key in self._config.by_source:
             if key not in sources:
@@ -70,9 +71,9 @@ class Grader:
                     check_gold(name, problem)
             except UserError as error:
                 unreadable.append(error)
-                if len(unreadable) > self._config.max_unreadable_answers:
-                    more = "reward.max_unreadable_answers lets a few such rows pass."
-                    raise UserError(f"{unreadable[0]} {more}") from None
+            if len(unreadable) > self._config.max_unreadable_answers:
+                advice = "To let a few such rows pass, raise reward.max_unreadable_answers."
+                raise UserError(f"{unreadable[0]} {advice}")
         if unreadable:
             log.warning(f"{len(unreadable)} rows will count as reward errors. {unreadable[0]}")
 
@@ -97,9 +98,6 @@ class Grader:
         for process in self._processes:
             process.close()
 
-    def __enter__(self) -> Self:
-        return self
-
     def __exit__(self, *exception: Any) -> None:
         self.close()
 
@@ -118,7 +116,7 @@ class Grader:
                 continue
             try:
                 grade = self._grade(slot, problem, response)
-            except Exception as error:  # a row that cannot be pickled, a failed restart
+            except Exception as error:  # such as a row that cannot be pickled, or a failed restart
                 grade = Grade(error=f"{type(error).__name__}: {error}")
             future.set_result(CLOSED if self._closed and grade.error else grade)
 

@@ -1,4 +1,4 @@
-"""The reward `math`. Plain numbers compare as fractions, and all else through math-verify."""
+"""The `math` reward. It compares plain numbers as fractions, and all else with math-verify."""
 
 import logging
 import re
@@ -9,20 +9,20 @@ from typing import Any
 import sympy
 from math_verify import LatexExtractionConfig, LatexNormalizationConfig, parse, verify
 
+from glassloop.rollout.rewards.grades import binary_result
 from glassloop.rollout.rewards.notation import Number, final_math, math_gold, read_number
-from glassloop.rollout.rewards.verdicts import verdict
 from glassloop.rollout.thinking import without_thinking
 
-# Its own deadlines are off, which it warns about: they work on the main thread only, and turn a
-# timeout into a wrong answer. The grader's deadline stands in for them.
+# math-verify warns that its timeouts are off. They work on the main thread only, and would turn a
+# timeout into a wrong answer, so the grader's deadline is used instead.
 logging.getLogger("math_verify").setLevel(logging.ERROR)
 
-# Units are already gone. Its own list would also take the variables out of `2t` and `4ab`.
+# `final_math` has removed units. math-verify would also remove the variables of `2t` and `4ab`.
 _LATEX = LatexExtractionConfig(
     boxed_match_priority=0,
     normalization_config=LatexNormalizationConfig(malformed_operators=True, units=False),
 )
-# What may stand left of `=` when the answer is only what stands right of it.
+# If a name or plain arithmetic stands left of `=`, the answer is the right side alone.
 _NAME_OR_SUM = re.compile(r"\\?[A-Za-z]+(?:_\w)? ?|(?:[^A-Za-z<>]|\\times|\\cdot|\\div|\\frac)*")
 
 
@@ -30,15 +30,15 @@ def math_reward(response: str, answer: Any, row: dict[str, Any] | None = None) -
     gold, response = math_gold(answer), without_thinking(response)
     found = final_math(response, bare=_is_words(gold) and len(response.split()) == 1)
     if found is None:
-        return verdict(False, None)
-    return verdict(_equal(gold, found), _normal_form(found))
+        return binary_result(False, None)
+    return binary_result(_equal(gold, found), _normal_form(found))
 
 
 def _equal(gold: str, found: str) -> bool:
-    if _squeezed(gold) == _squeezed(found):
+    if _compact(gold) == _compact(found):
         return True
     if _is_words(gold) or _is_words(found):  # as products of letters, anagrams would be equal
-        return _squeezed(gold).lower() == _squeezed(found).lower()
+        return _compact(gold).lower() == _compact(found).lower()
     a, b = _number(gold), _number(found)
     if a and b:
         names = set(re.findall(r"^([a-z]) ?=", f"{gold}\n{found}", re.M))
@@ -68,7 +68,7 @@ def _normal_form(text: str) -> str:
 
 
 def _number(text: str) -> Number | None:
-    """The answer as a rational number if it is one, as are `2^{-1}` and `x = 1 + 2 = 3`."""
+    """The answer's value if it is rational, as in `2^{-1}` or `x = 1 + 2 = 3`. Otherwise None."""
     left, _, last = text.rpartition("=")
     if "," in re.sub(r"\d,\d{3}", "", left) or not _NAME_OR_SUM.fullmatch(left.partition("=")[0]):
         return None
@@ -89,7 +89,7 @@ def _parsed(text: str) -> Any:
     if _is_words(text) or re.search(r" [a-z]{5}|\d \d+$|\d:\d\d\b", text):
         return None
     text = re.sub(r"(?<![\w^])(\d+) ?\((?=[-\d.\\])", r"\1\\cdot(", text)  # it reads 2(3) as 2 + 3
-    # math-verify rounds floats, so it is given none.
+    # math-verify rounds floats, so each decimal is written as a fraction first.
     text = re.sub(r"(?<![\d,])(\d{1,3}(?:,\d{3})+|\d*)\.(\d+)", _as_fraction, text)
     values = parse(
         rf"\boxed{{{text}}}",
@@ -111,9 +111,9 @@ def _is_words(text: str) -> bool:
     return bool(re.fullmatch(r"\(?[A-Z]\)?|(?!infinity)[A-Za-z]{3,}(?:[ '-][A-Za-z]+)*", text))
 
 
-def _squeezed(text: str) -> str:
+def _compact(text: str) -> str:
     return re.sub(r"^\(([A-Za-z])\)$", r"\1", re.sub(r"(?<!\d) | (?!\d)", "", text))
 
 
-# The parser and simplifier build themselves on first use, which no response should pay for.
+# The parser and the simplifier are slow on first use. Warm them up before any deadline runs.
 _equal(r"\frac{x}{2}", r"\sqrt{2} + x")

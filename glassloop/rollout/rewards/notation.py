@@ -1,4 +1,4 @@
-"""How mathematical answers are written: in prose, with units, as numbers. No sympy here."""
+"""Reads mathematical answers as people write them, in prose and with units. It needs no sympy."""
 
 import re
 from decimal import Context, Decimal, Inexact
@@ -28,7 +28,7 @@ _MENTION = re.compile(
 _MATH_WORD = r"(?:(?:arc)?(?:sin|cos|tan|cot|sec(?= ?[(a-z]\b)|csc)h?|sqrt|log|exp|infinity)\b"
 _WORD = rf"(?<![\\a-zA-Z])(?!{_MATH_WORD})[a-zA-Z]{{3,}}"
 _UNIT = r"(?:[kcm]?m|[km]?g|m?[lL]|ft|in|oz|lb|hr|mi|yd|sq|[ap]\.?m|s|h)\b"
-# Applied in order, to gold and response alike.
+# These are applied in order, to the gold answer and the response alike.
 _REWRITES = [
     (r"\\(?:left|right)(?![a-z])\.?|\\displaystyle|\\!\s*|[€£¥]", ""),
     (r"(?<=\d)(?:\{,\}|\\,)(?=\d{3})", ","),
@@ -72,7 +72,7 @@ class Number(NamedTuple):
         return a == b
 
     def __str__(self) -> str:
-        # Through Decimal, since Python refuses to print an int of over 4,300 digits.
+        # Decimal is used because Python refuses to print an int of over 4,300 digits.
         top, low = Decimal(self.value.numerator), Decimal(self.value.denominator)
         context = Context(prec=top.adjusted() + 4 * low.adjusted() + 8)
         quotient = context.divide(top, low)
@@ -118,7 +118,7 @@ def final_math(text: str, bare: bool = False) -> str | None:
         answers = stated.answers
     else:
         answers = [answer for line in stated.answers for answer in _from_sentence(line)]
-    return ", ".join(dict.fromkeys(filter(None, map(_bare, answers)))) or None
+    return ", ".join(dict.fromkeys(filter(None, map(_without_unit, answers)))) or None
 
 
 def _is_prose(text: str) -> bool:
@@ -156,8 +156,8 @@ def _mentioned(text: str, first: bool = False) -> list[str]:
     return runs[0 if first else -1] if runs else []
 
 
-def _bare(text: str) -> str:
-    """An answer without its decoration and its unit."""
+def _without_unit(text: str) -> str:
+    """An answer in normalised LaTeX, without its markup and its unit."""
     text = re.sub(r"\\?\$|(?<!\\)\\[()\[\]]", "", text).strip().rstrip(".")
     unit = _TEXT_UNIT.search(text)
     if unit and not re.search(rf"\b(?:or|percent|[ie]|{'|'.join(_SCALES)})\b|%", unit[1]):

@@ -1,4 +1,4 @@
-"""The first code to run in the sandbox: take on the limits, say so, then run the program."""
+"""The source that runs first in the sandbox. It sets the limits, and then runs the program."""
 
 import os
 import resource
@@ -22,7 +22,7 @@ def confine(user: int, limits: list[str]) -> None:
 
 
 def execute(source: str, echo: bool) -> None:
-    site.setquit()  # exit() and quit(), which -S leaves out
+    site.setquit()  # defines exit() and quit(), which `python -S` leaves out
     module = sys.modules["__main__"] = type(sys)("__main__")
     sys.argv = [FILE]
     try:
@@ -50,5 +50,5 @@ if __name__ == "__main__":
     with open(descriptor, encoding="utf-8") as file:
         source = file.read()
     confine(user, sys.argv[4:])
-    os.write(1, b"\0")  # the clock starts, and any failure from here on is the program's
+    os.write(1, b"\0")  # tells the runner to start the clock, and to blame failures on the program
     execute(source, bool(echo))

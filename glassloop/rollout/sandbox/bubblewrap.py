@@ -1,4 +1,4 @@
-"""Bubblewrap's command line: an empty machine that holds the interpreter and a scratch folder."""
+"""Builds bubblewrap's command line. A program sees only the interpreter and a scratch folder."""
 
 import os
 import re
@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-# The interpreter behind any virtual environment, so that the environment need not be shown.
+# This is the interpreter behind any virtual environment, so the environment need not be mounted.
 PYTHON = os.path.realpath(getattr(sys, "_base_executable", sys.executable))
 STANDARD_LIBRARY = Path(os.__file__).parent.resolve()
 SCRATCH_BYTES = 64 << 20
@@ -16,7 +16,7 @@ SCRATCH_BYTES = 64 << 20
 
 @dataclass(frozen=True)
 class Jail:
-    command: tuple[str, ...] = ()  # what goes before the interpreter; empty: no isolation
+    command: tuple[str, ...] = ()  # goes before the interpreter; if empty, there is no isolation
     switch_user: bool = False
     bound_processes: bool = False
 
@@ -31,7 +31,7 @@ def jails(bwrap: str) -> Iterator[Jail]:
     # Before Linux 5.14 the process limit counts all that the user runs, in any namespace.
     counted_apart = [int(n) for n in re.findall(r"\d+", os.uname().release)[:2]] >= [5, 14]
     for size in (["--size", str(SCRATCH_BYTES)], []):  # older bubblewraps have no --size
-        if root:  # who is exempt from the process limit, so the program becomes another user
+        if root:  # root is exempt from the process limit, so the program runs as another user
             rights = ["--cap-add", "CAP_SETUID", "--cap-add", "CAP_SETGID", "--perms", "1777"]
             yield Jail((*common, *rights, *size, *files), switch_user=True, bound_processes=True)
         command = (*common, "--unshare-user", *size, *files)
@@ -42,7 +42,7 @@ def _mounts() -> list[str]:
     libraries = _shared_libraries()
     shown = [PYTHON, str(STANDARD_LIBRARY), *libraries]
     devices = ["/dev/null", "/dev/urandom"]
-    # Made by name, because the folders that bubblewrap makes unasked are closed to other users.
+    # Make the parent folders explicitly: those that bubblewrap adds are closed to other users.
     folders = sorted({os.path.dirname(path) for path in shown + devices})
     words = [word for folder in folders for word in ("--dir", folder)]
     words += [word for path in shown for word in ("--ro-bind", path, path)]
@@ -56,7 +56,7 @@ def _mounts() -> list[str]:
 
 
 def _shared_libraries() -> list[str]:
-    """What the interpreter and its compiled modules link to, asked of the loader as ldd does."""
+    """Ask the loader, as ldd does, which libraries the interpreter and its C modules link to."""
     folder = STANDARD_LIBRARY / "lib-dynload"
     modules = [f"./{path.name}" for path in folder.glob("*.so") if "tkinter" not in path.name]
     environment = {

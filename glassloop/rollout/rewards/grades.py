@@ -1,4 +1,4 @@
-"""From what reward functions return to a Grade."""
+"""Turns what reward functions return, or raise, into a Grade."""
 
 import math
 import os
@@ -13,13 +13,13 @@ from glassloop.text import as_text
 from glassloop.trajectory import Grade
 
 
-def verdict(right: bool, pred: str | None) -> dict[str, Any]:
-    """What a built-in reward returns."""
+def binary_result(right: bool, pred: str | None) -> dict[str, Any]:
+    """The dict that a built-in reward returns. `pred` is None if the response has no answer."""
     return {"reward": float(right), "pred": pred, "incorrect_format": float(pred is None)}
 
 
-def read_verdict(returned: Any) -> Grade:
-    """One function's return value as a Grade, with `correct` only where the function gave it."""
+def to_grade(returned: Any) -> Grade:
+    """A reward's return value as a Grade. `correct` stays None unless the reward gave it."""
     fields = dict(returned) if isinstance(returned, Mapping) else {"reward": returned}
     if "reward" not in fields:
         return Grade(error=f"returned a dict without the key 'reward': {reprlib.repr(returned)}")
@@ -40,7 +40,7 @@ def read_verdict(returned: Any) -> Grade:
 
 
 def combine(parts: dict[str, Grade], weights: dict[str, float]) -> Grade:
-    """The weighted sum of the parts that could judge. Where they differ, the heaviest speaks."""
+    """The weighted sum of the parts' scores. For other fields, the largest weight comes first."""
     for name, part in parts.items():
         if part.error:
             return Grade(error=f"{name} {part.error}")
@@ -69,8 +69,8 @@ def with_threshold(grade: Grade, threshold: float) -> Grade:
     return replace(grade, correct=grade.score >= threshold)
 
 
-def as_failure(error: BaseException) -> str:
-    """What a user's code raised, and where."""
+def describe_error(error: BaseException) -> str:
+    """Says what a user's code raised, and in which file and line."""
     frame = traceback.extract_tb(error.__traceback__)[-1]
     place = f"{os.path.basename(frame.filename)}, line {frame.lineno}"
     return as_text(redact(f"raised {type(error).__name__}: {error} ({place})"))
@@ -78,7 +78,7 @@ def as_failure(error: BaseException) -> str:
 
 def _finite(value: Any) -> float | None:
     try:
-        # numpy's and torch's scalars, without importing either.
+        # This reads numpy's and torch's scalars without importing either library.
         value = value.item() if hasattr(value, "item") else value
         return float(value) if math.isfinite(value) else None
     except (TypeError, ValueError, OverflowError, RuntimeError):
