@@ -1,4 +1,4 @@
-"""Messages as token ids. A conversation only ever grows: no sampled token is encoded again."""
+"""Turns messages into token ids. A conversation only grows: no sampled token is encoded again."""
 
 import json
 import re
@@ -24,10 +24,10 @@ class TemplateFailure(Exception):
     """The chat template cannot write these messages."""
 
 
-class Chat:
+class ChatTemplate:
     def __init__(self, tokenizer: Any, args: dict[str, Any], stop_ids: tuple[int, ...]) -> None:
         self._tokenizer, self._args, self._stop_ids = tokenizer, args, stop_ids
-        self._encode = lru_cache(64)(self._encode_text)  # siblings often share a text
+        self._encode = lru_cache(64)(self._encode_text)  # a group's episodes often share a text
 
     def opening(self, messages: list[Message], tools: list[Any], plain: bool = False) -> Opening:
         templated = bool(self._tokenizer.chat_template) and not plain
@@ -37,14 +37,16 @@ class Chat:
             return Opening(messages, tools, True, self._encode(self._render(messages, tools)))
         ids = self._tokenizer.encode("\n\n".join(str(message["content"]) for message in messages))
         bos = self._tokenizer.bos_token_id
-        ids = ids[1:] if ids[:2] == [bos, bos] else ids  # the text came with its own
+        ids = ids[1:] if ids[:2] == [bos, bos] else ids  # the text began with a BOS already
         return Opening(messages, tools, False, np.array(ids, np.int32))
 
     def between_turns(
         self, opening: Opening, history: list[Message], replies: list[Message], last_id: int
     ) -> list[int]:
-        """What follows the model's last turn of `history`: its end, the replies, the next start."""
-        replies = [reply | {"content": self.defused(reply["content"])} for reply in replies]
+        """The ids that close the last turn of `history`, hold the replies, and open the next."""
+        replies = [
+            reply | {"content": self.escape_special_tokens(reply["content"])} for reply in replies
+        ]
         if not opening.templated:
             return self._encode("\n\n".join(["", *(m["content"] for m in replies), ""])).tolist()
         # Templates may rewrite earlier turns, so only the text after this one is taken.
@@ -61,7 +63,7 @@ class Chat:
         return ids
 
     def whole_turn(self, text: str, templated: bool) -> list[int]:
-        """A text as if the model had written it, with the token that would have ended it."""
+        """Encode a text as if the model had written it, with the token that would have ended it."""
         ends = [self._tokenizer.eos_token_id, *self._stop_ids]
         if templated:
             turn = self._render([*_ASKED, {"role": "assistant", "content": _MARK}], [])
@@ -71,8 +73,8 @@ class Chat:
             return ids
         return ids + [end for end in ends if end in self._stop_ids][:1]
 
-    def defused(self, text: str) -> str:
-        """With a space inside each special token, so that a tool's output cannot end a turn."""
+    def escape_special_tokens(self, text: str) -> str:
+        """Put a space inside each special token, so that a tool's output cannot end a turn."""
         return self._special.sub(lambda match: f"{match[0][0]} {match[0][1:]}", text)
 
     @cached_property
@@ -82,11 +84,8 @@ class Chat:
 
     @cached_property
     def _describes_tools(self) -> bool:
-        tool = {
-            "name": _MARK,
-            "description": "",
-            "parameters": {"type": "object", "properties": {}},
-        }
+        parameters = {"type": "object", "properties": {}}
+        tool = {"name": _MARK, "description": "", "parameters": parameters}
         return self._shows_mark(_ASKED, [{"type": "function", "function": tool}])
 
     @cached_property
@@ -114,7 +113,7 @@ class Chat:
 
 
 def _with_tools(messages: list[Message], tools: Sequence[Any]) -> list[Message]:
-    """For a template that knows no tools: they are described in the first message."""
+    """Describe the tools in the first message, for a template that does not describe them."""
     text = _TOOLS.format("\n".join(json.dumps(tool, ensure_ascii=False) for tool in tools))
     first, *others = messages
     parts = [first["content"], text] if first["role"] == "system" else [text, first["content"]]
@@ -122,13 +121,9 @@ def _with_tools(messages: list[Message], tools: Sequence[Any]) -> list[Message]:
 
 
 def _as_user(replies: list[Message]) -> list[Message]:
-    """For a template that knows no tool role. Such templates often insist on alternating turns."""
+    """Join replies in one user message. Templates with no tool role often need alternating ones."""
     if all(reply["role"] != "tool" for reply in replies):
         return replies
-    texts = [
-        f"<tool_response>\n{m['content']}\n</tool_response>"
-        if m["role"] == "tool"
-        else m["content"]
-        for m in replies
-    ]
+    tagged = "<tool_response>\n{}\n</tool_response>"
+    texts = [tagged.format(m["content"]) if m["role"] == "tool" else m["content"] for m in replies]
     return [{"role": "user", "content": "\n".join(texts)}]

@@ -10,12 +10,12 @@ from glassloop.trajectory import Grade, Group, Trajectory
 
 
 def is_on_policy(step: int, fraction: float) -> bool:
-    """Evenly spaced from the first step on, so that a short run gets its share too."""
+    """On-policy steps are spaced evenly from the first on, so a short run gets its share too."""
     return math.ceil(step * fraction) > math.ceil((step - 1) * fraction)
 
 
 def from_data(group_id: str, prompt: Prompt, chat: ChatTokenizer, limit: int) -> Group:
-    """A group of one: more copies of the row's completion would teach nothing more."""
+    """The row's own completion, as a group of one. More copies would teach nothing more."""
     problem = prompt.problem
     whole = chat.template.whole_turn(problem.completion or "", chat.opening(problem).templated)
     ids = whole[:limit]
@@ -32,7 +32,7 @@ def from_data(group_id: str, prompt: Prompt, chat: ChatTokenizer, limit: int) ->
 
 
 def as_off_policy(group: Group, chat: ChatTokenizer) -> Group:
-    """A teacher's episodes. An id that only its wider head has is fed as 0, and not trained on."""
+    """Adapt a teacher's episodes. An id that the student lacks is fed as 0, and not trained on."""
     width = chat.model_config.get_text_config().vocab_size
     group.trajectories = [
         replace(

@@ -8,7 +8,7 @@ class DataOrder:
 
     def __init__(self, size: int, shuffle: bool, seed: int) -> None:
         self.position = 0
-        self.returned: list[int] = []  # taken before a resume, and now first in line
+        self.returned: list[int] = []  # rows that were open at the checkpoint; they come first
         self._size = size
         self._shuffle = shuffle
         self._seed = seed

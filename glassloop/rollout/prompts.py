@@ -1,4 +1,4 @@
-"""The problems whose prompts fit. A large set is tokenised only as far as that takes."""
+"""Keeps the problems whose prompts fit the limit, and tokenises as few as it can to find them."""
 
 import logging
 from collections import Counter
@@ -15,13 +15,12 @@ from glassloop.trajectory import Problem
 
 log = logging.getLogger(__name__)
 
-ALWAYS_COUNTED = 2000  # of the longest texts, which makes `longest` exact for a small set
-BYTES_PER_TOKEN = 64  # no real text has more, and a huge one would take minutes to count
-BATCH = 1024
+ALWAYS_COUNTED = 2000  # so many of the longest texts are tokenised: a small set's lengths are exact
+BYTES_PER_TOKEN = 64  # no real text has more, so a huge one is dropped without minutes of counting
 
 
 class Prompts:
-    """`key` names the data set in messages."""
+    """A data set's prompts, each tokenised when it is read. `key` names the set in messages."""
 
     def __init__(
         self, chat: ChatTokenizer, problems: Problems, max_new_tokens: int, key: str
@@ -37,7 +36,7 @@ class Prompts:
             )
         if dropped := len(problems) - len(self._rows):
             log.warning(f"Dropped {dropped} of {len(problems)} rows of {key}: over {limit} tokens.")
-        self.longest = int(lengths[self._rows].max(initial=0))  # or more than any has
+        self.longest = int(lengths[self._rows].max(initial=0))  # for a large set, an upper bound
 
     def __len__(self) -> int:
         return len(self._rows)
@@ -56,7 +55,7 @@ class Prompts:
         return map(self.__getitem__, range(len(self)))
 
     def count(self, field: str) -> Counter:
-        """The rows of each `source` or `category`."""
+        """The number of rows for each value of `field`, which is "source" or "category"."""
         found: Counter = Counter()
         for number, rows in enumerate(np.bincount(self._problems.kind[self._rows]).tolist()):
             found[getattr(self._problems.kinds[number], field)] += rows
@@ -67,40 +66,37 @@ class Prompts:
 
     @property
     def identity(self) -> str:
-        """The same for the same texts in the same order, wherever they are kept."""
+        """A fingerprint of the texts and their order. It does not depend on the files' paths."""
         digest = blake2b(self._problems.hashes[self._rows].tobytes(), digest_size=6)
         return f"{len(self)} prompts with hash {digest.hexdigest()}"
 
     def _lengths(self, limit: float) -> np.ndarray:
-        """Exact wherever it decides whether a prompt fits; else an upper bound."""
+        """Each prompt's length in tokens, or an upper bound where that shows that it fits."""
         problems = self._problems
-        # A token holds at least one byte.
         added = cache(self._added_by_template)
         framing = np.array([added(kind.roles, kind.is_text) for kind in problems.kinds], np.int64)
-        bounds = problems.sizes + framing[problems.kind]
+        bounds = problems.sizes + framing[problems.kind]  # a token holds at least one byte
         lengths, pending = bounds.copy(), problems.sizes <= BYTES_PER_TOKEN * limit
 
         def count(rows: np.ndarray) -> None:
-            for start in range(0, len(rows), BATCH):
-                part = rows[start : start + BATCH]
-                lengths[part] = self._chat.lengths([problems[row] for row in part.tolist()])
+            lengths[rows] = [len(self._chat.opening(problems[row]).ids) for row in rows.tolist()]
             pending[rows] = False
 
         longest = np.flatnonzero(pending)[np.argsort(bounds[pending])[-ALWAYS_COUNTED:]]
         count(np.sort(longest))
         unbounded = (framing < 0)[problems.kind]
-        misled = (lengths > bounds)[~unbounded].any()  # such as by a template that repeats a text
+        misled = (lengths > bounds)[~unbounded].any()  # as when a template repeats the text
         count(np.flatnonzero(pending & (misled | unbounded | (bounds > limit))))
         return lengths
 
     def _added_by_template(self, roles: tuple[str, ...] | None, is_text: bool) -> int:
-        """At most so many tokens; -1 if each row must be counted, or its failure be named."""
+        """A bound on the tokens that the template adds. With -1, each row is tokenised itself."""
         if roles is None:
             return -1
         messages = [{"role": role, "content": "x"} for role in roles]
         system = "x" if is_text and len(roles) > 1 else None
         problem = Problem("", "", None, "x" if is_text else messages, None, {}, system)
         try:
-            return len(self._chat.opening(problem).ids) + 2 * len(roles)  # tokens merge at seams
-        except UserError:
+            return len(self._chat.opening(problem).ids) + 2 * len(roles)  # merges may differ
+        except UserError:  # tokenising the real row raises this again, with that row's id
             return -1

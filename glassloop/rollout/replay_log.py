@@ -1,56 +1,56 @@
-"""What the engine has answered in an unfinished group. A resumed group is played again from it.
+"""Logs the engine's completions for an unfinished group, so that a resume can replay them.
 
-An environment's state cannot be saved, but the same turns bring it back. Where it then replies
-differently, the request no longer matches, and the episode is sampled on from there.
+An environment's state cannot be saved, but replaying the same turns restores it. If it replies
+differently, the next request no longer matches the log, and sampling takes over from there.
 """
 
 from collections.abc import Iterable
-from dataclasses import dataclass, field
 from hashlib import blake2b
-from typing import Any
+from typing import Any, NamedTuple
 
 from glassloop.rollout.engines.base import Completion, Request
 
 
-@dataclass(frozen=True)
-class Part:
+class LogEntry(NamedTuple):
     request: Request
     completion: Completion
     seconds: float
 
-    def as_json(self) -> dict[str, Any]:
-        return vars(self.completion) | {"request": _digest(self.request), "seconds": self.seconds}
 
-
-@dataclass
 class ReplayLog:
-    parts: list[Part] = field(default_factory=list)
-    _stored: dict[str, dict[str, Any]] = field(default_factory=dict)  # by request, not yet played
+    def __init__(self) -> None:
+        self._entries: list[LogEntry] = []
+        self._stored: dict[str, dict[str, Any]] = {}  # entries yet to be replayed, by request id
 
     @classmethod
-    def from_json(cls, parts: Iterable[dict[str, Any]]) -> "ReplayLog":
-        return cls([], {part["id"]: part for part in parts})
+    def from_json(cls, entries: Iterable[dict[str, Any]]) -> "ReplayLog":
+        log = cls()
+        log._stored = {entry["id"]: entry for entry in entries}
+        return log
 
     def as_json(self) -> list[dict[str, Any]]:
-        return [*(part.as_json() for part in self.parts), *self._stored.values()]
+        played = [vars(c) | {"request": _digest(r), "seconds": s} for r, c, s in self._entries]
+        return [*played, *self._stored.values()]
 
     def copy(self) -> "ReplayLog":
-        return ReplayLog(list(self.parts), dict(self._stored))
+        log = self.from_json(self._stored.values())
+        log._entries = list(self._entries)
+        return log
 
-    def add(self, part: Part) -> None:
-        if part.completion.token_ids:  # else the same request comes again
-            self.parts.append(part)
+    def add(self, entry: LogEntry) -> None:
+        if entry.completion.token_ids:  # a request that got no tokens is simply sent again
+            self._entries.append(entry)
 
-    def replay(self, request: Request) -> Part | None:
+    def replay(self, request: Request) -> LogEntry | None:
         stored = dict(self._stored.pop(request.id, {}))
         if not stored or stored.pop("request") != _digest(request):
             return None
         seconds = stored.pop("seconds")
-        return Part(request, Completion(**stored), seconds)
+        return LogEntry(request, Completion(**stored), seconds)
 
 
 def _digest(request: Request) -> str:
-    """Of its context and its settings. It is stored, so the formula must not change."""
+    """A hash of the prompt and the settings. Checkpoints hold it, so it must never change."""
     sampling = request.sampling
     values = sampling.max_new_tokens, sampling.temperature, sampling.top_p, sampling.top_k
     text = repr((request.prompt_ids, values, sampling.stop))

@@ -1,4 +1,4 @@
-"""Groups in, graded episodes out, on one rank. Each episode advances as soon as it can."""
+"""Samples and grades groups of episodes on one rank. Each episode advances as soon as it can."""
 
 import time
 from collections.abc import Mapping
@@ -8,9 +8,9 @@ from dataclasses import replace
 from typing import Any, cast
 
 from glassloop.rollout.engines.base import Completion, Engine, Generator, Request
-from glassloop.rollout.envs.calls import Calls
+from glassloop.rollout.envs.calls import EnvRunner
 from glassloop.rollout.episode import Episode, EpisodeContext
-from glassloop.rollout.replay_log import Part, ReplayLog
+from glassloop.rollout.replay_log import LogEntry, ReplayLog
 from glassloop.rollout.rewards.grader import Grader
 from glassloop.rollout.tokenizer import Prompt
 from glassloop.trajectory import Grade, Group, Trajectory
@@ -19,22 +19,23 @@ from glassloop.trajectory import Grade, Group, Trajectory
 class Sampler:
     """Grading starts as each episode ends; `collect_grades` waits for the rest of a group's."""
 
-    def __init__(self, engine: Generator, rules: EpisodeContext, grader: Grader | None) -> None:
-        self._engine, self._rules, self._grader = engine, rules, grader
-        self._calls = Calls(rules.envs.timeout_s if rules.envs else None)
-        self._playing: dict[str, tuple[Episode, Any]] = {}
-        self._sizes: dict[str, int] = {}  # of the unfinished groups
+    def __init__(self, engine: Generator, context: EpisodeContext, grader: Grader | None) -> None:
+        self._engine, self._context, self._grader = engine, context, grader
+        self._envs = EnvRunner(context.envs.timeout_s if context.envs else None)
+        self._running: dict[str, tuple[Episode, Any]] = {}
+        self._sizes: dict[str, int] = {}  # how many episodes each unfinished group needs
         self._finished: list[Group] = []
-        self._waiting: list[tuple[str, Request]] = []  # each with its episode
-        self._generating: dict[str, tuple[str, Request, float]] = {}  # with episode and start
-        self.transcripts: dict[str, ReplayLog] = {}  # of the groups, until they are collected
+        self._waiting: list[tuple[str, Request]] = []  # not yet submitted, with episode names
+        self._generating: dict[str, tuple[str, Request, float]] = {}  # episode, request, start
+        self.replay_logs: dict[str, ReplayLog] = {}  # by group, until its grades are collected
+        self.transcripts = self.replay_logs  # the name under which the scheduler reads them
         self._grading: dict[str, list[tuple[Trajectory, Future[Grade]]]] = {}
 
     def sample(self, prompts: Mapping[str, Prompt], size: int) -> list[Group]:
-        """A whole, graded group for each prompt, under the group id that is its key."""
+        """Sample and grade a whole group for each prompt. The keys become the group ids."""
         with closing(self):
             groups = [self.start(group_id, prompt, size) for group_id, prompt in prompts.items()]
-            while self._playing:
+            while self._running:
                 self.work()
         for group in groups:
             self.collect_grades(group)
@@ -42,24 +43,24 @@ class Sampler:
 
     @property
     def busy(self) -> bool:
-        return bool(self._playing)
+        return bool(self._running)
 
     def start(
-        self, group_id: str, prompt: Prompt, size: int, so_far: ReplayLog | None = None
+        self, group_id: str, prompt: Prompt, size: int, replay_log: ReplayLog | None = None
     ) -> Group:
         group = Group(group_id, prompt.problem, prompt.ids, [])
-        self.transcripts[group_id] = so_far or ReplayLog()
+        self.replay_logs[group_id] = replay_log or ReplayLog()
         self._sizes[group_id], self._grading[group_id] = size, []
-        for episode in (Episode(self._rules, group, repetition) for repetition in range(size)):
-            self._playing[episode.name] = episode, episode.play()
+        for episode in (Episode(self._context, group, repetition) for repetition in range(size)):
+            self._running[episode.name] = episode, episode.play()
             self._advance(episode.name, None)
         return group
 
     def work(self) -> list[Group]:
-        """One round of the engine. Returns the groups that have ended."""
+        """Poll the environments and the engine once, and return the groups that have ended."""
         idle = not (self._generating or self._waiting)
-        for name, outcome in self._calls.poll(wait_s=0.02 if idle else 0):
-            self._advance(name, outcome)
+        for name, result in self._envs.poll(wait_s=0.02 if idle else 0):
+            self._advance(name, result)
         for name, request in self._waiting:
             self._generating[request.id] = name, request, time.perf_counter()
             self._engine.submit(request)
@@ -69,36 +70,37 @@ class Sampler:
         return finished
 
     def pause(self) -> list[Group]:
-        """Leave the engine idle. Episodes keep their tokens, and the next `work` goes on."""
+        """Abort the running requests. Episodes keep their tokens, and `work` continues them."""
         if self._generating:
             self._deliver(cast(Engine, self._engine).abort(list(self._generating)))
-        # In the order of their starts, as after a resume: a batch's order decides its rounding.
-        places = {name: place for place, name in enumerate(self._playing)}
+        # Queue the episodes in starting order, as a resume does: a batch's order affects rounding.
+        places = {name: place for place, name in enumerate(self._running)}
         self._waiting.sort(key=lambda waiting: places[waiting[0]])
         finished, self._finished = self._finished, []
         return finished
 
     def collect_grades(self, group: Group) -> None:
-        del self.transcripts[group.group_id]
+        del self.replay_logs[group.group_id]
         for trajectory, grade in self._grading.pop(group.group_id):
             trajectory.grade = grade.result()
 
     def close(self) -> None:
-        """When interrupted, environments may hold containers or connections."""
-        self._calls.end_all({name: pair[0].close for name, pair in self._playing.items()})
+        """Close unfinished episodes' environments, which may hold containers or connections."""
+        self._envs.end_all({name: pair[0].close for name, pair in self._running.items()})
 
     def _deliver(self, completions: list[Completion]) -> None:
         for completion in completions:
             name, request, started = self._generating.pop(completion.id)
-            completion = replace(completion, version=self._rules.policy_version)
-            self._advance(name, Part(request, completion, time.perf_counter() - started))
+            completion = replace(completion, version=self._context.policy_version)
+            self._advance(name, LogEntry(request, completion, time.perf_counter() - started))
 
     def _advance(self, name: str, result: Any) -> None:
-        episode, play = self._playing[name]
-        transcript = self.transcripts[episode.group.group_id]
+        """Send the episode its result, and run it until it has to wait again or has ended."""
+        episode, play = self._running[name]
+        log = self.replay_logs[episode.group.group_id]
         while True:
-            if isinstance(result, Part):
-                transcript.add(result)
+            if isinstance(result, LogEntry):
+                log.add(result)
                 episode.seconds += result.seconds
                 result = result.completion
             try:
@@ -106,16 +108,16 @@ class Sampler:
             except StopIteration:
                 return self._finish(episode)
             if not isinstance(wanted, Request):
-                return self._calls.start(name, wanted)
-            if (result := transcript.replay(wanted)) is None:
+                return self._envs.start(name, wanted)
+            if (result := log.replay(wanted)) is None:
                 return self._waiting.append((name, wanted))
 
     def _finish(self, episode: Episode) -> None:
-        del self._playing[episode.name]
-        self._calls.end(episode.name, episode.close)
+        del self._running[episode.name]
+        self._envs.end(episode.name, episode.close)
         group, trajectory = episode.group, episode.trajectory()
         group.trajectories.append(trajectory)
-        if self._grader and episode.verdict is None and trajectory.num_turns:
+        if self._grader and episode.env_grade is None and trajectory.num_turns:
             grade = self._grader.submit(group.problem, trajectory.last_turn)
             self._grading[group.group_id].append((trajectory, grade))
         if len(group.trajectories) == self._sizes[group.group_id]:

@@ -1,4 +1,4 @@
-"""The model's tokenizer and config: problems to ids, and sampled ids to text."""
+"""Loads the model's tokenizer and config, encodes problems, and decodes sampled ids."""
 
 from collections.abc import Sequence
 from contextlib import suppress
@@ -14,7 +14,7 @@ from transformers.models.auto import CONFIG_MAPPING, tokenization_auto
 
 from glassloop.configs.schema import DataConfig, ModelConfig
 from glassloop.errors import UserError
-from glassloop.rollout.chat import Chat, TemplateFailure
+from glassloop.rollout.chat import ChatTemplate, TemplateFailure
 from glassloop.trajectory import Opening, Problem
 
 
@@ -73,22 +73,19 @@ class ChatTokenizer:
             generation = GenerationConfig.from_pretrained(name)
         except OSError:
             generation = GenerationConfig.from_model_config(self.model_config)
-        # Chat models often end a turn on one id and a document on another.
+        # ChatTemplate models often end a turn on one id and a document on another.
         ends = [self.tokenizer.eos_token_id, *np.ravel([generation.eos_token_id]).tolist()]
         self.stop_ids = tuple(sorted({end for end in ends if end is not None}))
 
     @cached_property
-    def template(self) -> Chat:
-        return Chat(self.tokenizer, self._data.template_args, self.stop_ids)
-
-    def lengths(self, problems: Sequence[Problem]) -> list[int]:
-        return [len(self.opening(problem).ids) for problem in problems]
+    def template(self) -> ChatTemplate:
+        return ChatTemplate(self.tokenizer, self._data.template_args, self.stop_ids)
 
     def decode(self, ids: Sequence[int]) -> str:
         return str(self.tokenizer.decode(ids, clean_up_tokenization_spaces=False))
 
     def response_text(self, ids: list[int]) -> str:
-        """Special tokens stay, since some models mark their reasoning with them; the EOS goes."""
+        """Decode without the final stop token. Other special tokens stay: some mark thinking."""
         return self.decode(ids[:-1] if ids and ids[-1] in self.stop_ids else ids)
 
     def text_offsets(self, ids: list[int]) -> np.ndarray:
@@ -104,7 +101,7 @@ class ChatTokenizer:
         return sizes.cumsum() - sizes
 
     def _count_characters(self, token: int) -> int:
-        """What the token adds to a text; -1 if it holds only part of a character."""
+        """How many characters the token adds to a text, or -1 if it holds only part of one."""
         twice = self.decode([token, token])
         return -1 if "\ufffd" in twice else len(twice) - len(self.decode([token]))
 

@@ -1,4 +1,4 @@
-"""One turn of the model. It takes several requests if a sync or a check for loops cuts in."""
+"""One turn of the model. A weight sync or a check for loops splits it into several requests."""
 
 import hashlib
 from collections.abc import Callable, Generator, Sequence
@@ -11,7 +11,7 @@ Decode = Callable[[Sequence[int]], str]
 
 
 def request_seed(run_seed: int, name: str) -> int:
-    """A stream for each request, whichever rank serves it. The name's group id holds the step."""
+    """A request's seed, the same on any rank. Its name holds the step, group, sample and turn."""
     return int.from_bytes(hashlib.blake2b(f"{run_seed}/{name}".encode(), digest_size=7).digest())
 
 
@@ -38,17 +38,16 @@ class Turn:
         while not self.finish_reason:
             start = len(self.ids)
             end = min(limit, (start // loop_tokens + 1) * loop_tokens) if loop_tokens else limit
-            # The same seed again would repeat the first part's random numbers.
+            # A continuation gets its own name and seed, or it would repeat the random numbers.
             name = f"{self.name}/{start}" if start else self.name
             sampling = replace(self.sampling, max_new_tokens=end - start)
-            part = yield Request(
-                name, self.context + self.ids, sampling, request_seed(run_seed, name)
-            )
-            self.ids += part.token_ids
-            self.logprobs += part.logprobs
-            self.versions += [part.version] * len(part.token_ids)
+            seed = request_seed(run_seed, name)
+            completion = yield Request(name, self.context + self.ids, sampling, seed)
+            self.ids += completion.token_ids
+            self.logprobs += completion.logprobs
+            self.versions += [completion.version] * len(completion.token_ids)
 
-            reason = part.finish_reason
+            reason = completion.finish_reason
             if stop := self._stop_across(start, decode):
                 del self.ids[stop:], self.logprobs[stop:], self.versions[stop:]
                 reason = "stop"
@@ -56,12 +55,12 @@ class Turn:
                 reason = "loop" if is_loop(self.ids[-loop_tokens:]) else ABORTED
             self.finish_reason = "" if reason == ABORTED else reason
 
-    def _stop_across(self, seam: int, decode: Decode) -> int | None:
-        """Where a stop text ends that began in an earlier request, and so escaped the engine."""
-        # A token holds at least one byte.
-        reach = max((len(text.encode()) for text in self.sampling.stop), default=0) if seam else 0
-        for end in range(seam + 1, min(seam + reach, len(self.ids)) + 1):
-            written = decode(self.ids[max(seam - reach - 1, 0) : end])
+    def _stop_across(self, start: int, decode: Decode) -> int | None:
+        """Find the end of a stop text that began in an earlier request, unseen by the engine."""
+        # A token holds at least one byte, so a stop text spans at most this many tokens.
+        reach = max((len(text.encode()) for text in self.sampling.stop), default=0) if start else 0
+        for end in range(start + 1, min(start + reach, len(self.ids)) + 1):
+            written = decode(self.ids[max(start - reach - 1, 0) : end])
             if any(text in written for text in self.sampling.stop):
                 return end
         return None

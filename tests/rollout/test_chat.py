@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from support.tiny import BOS, END, EOS, configure, make_groups, make_tokenizer
 
 from glassloop.configs.schema import DataConfig, TeacherConfig
-from glassloop.rollout.chat import Chat
+from glassloop.rollout.chat import ChatTemplate
 from glassloop.rollout.data.problems import load_problems
 from glassloop.rollout.off_policy import from_data, is_on_policy
 from glassloop.rollout.tokenizer import ChatTokenizer, Prompt
@@ -30,7 +30,7 @@ SAID = [{"role": "assistant", "content": "a"}]
 
 def chat_of(template):
     tokenizer = make_tokenizer(template)
-    return Chat(tokenizer, {}, (EOS, END)), tokenizer
+    return ChatTemplate(tokenizer, {}, (EOS, END)), tokenizer
 
 
 @given(st.lists(st.tuples(st.text(), st.text(), st.booleans()), min_size=1, max_size=3))

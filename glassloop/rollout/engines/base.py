@@ -1,4 +1,4 @@
-"""What the loop asks of an inference engine. Token ids go in and token ids come out."""
+"""The interface of an inference engine, which takes token ids and returns token ids."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -37,7 +37,7 @@ class Completion:
     token_ids: list[int]  # the token that stopped it is included
     logprobs: list[float]  # under the distribution that was sampled, after temperature and cuts
     finish_reason: str  # "stop", "length" or ABORTED
-    version: int = 0  # of the weights, which the sampler fills in
+    version: int = 0  # training steps completed when it was sampled; the sampler sets this
 
 
 class Generator(Protocol):
@@ -52,17 +52,18 @@ class Engine(Generator, Protocol):
         """End these unfinished requests, and return the tokens that each has so far."""
 
     def sleep(self) -> None:
-        """Give up device memory. Only `sync` wakes it, so it never runs on stale weights."""
+        """Free the device memory. Only `sync` wakes the engine, so it never has stale weights."""
 
     def sync(self, model: Any, weights: Iterable[tuple[str, Any]]) -> None:
-        """Take the whole tensors of a transformers model, by name. No request may be running."""
+        """Load a transformers model's unsharded tensors, by name. No request may be running."""
 
     def close(self) -> None: ...
 
 
 def choose_engine(config: RolloutConfig) -> str:
     installed = find_spec("vllm") is not None
-    if (config.engine == "vllm" or config.tensor_parallel > 1) and not installed:
+    required = config.engine == "vllm" or config.tensor_parallel > 1
+    if required and not installed:
         raise UserError(
             "rollout.engine=vllm and rollout.tensor_parallel need vLLM, which is not installed. "
             f"Set rollout.engine=transformers, or install it. {fix_for('vllm')}"
@@ -71,7 +72,7 @@ def choose_engine(config: RolloutConfig) -> str:
         return "transformers"
     if not vllm_lacks_its_gpu():
         return "vllm"
-    if config.engine == "vllm" or config.tensor_parallel > 1:
+    if required:
         raise UserError(
             "This build of vLLM needs a GPU, and torch sees none. Check the driver and "
             "CUDA_VISIBLE_DEVICES, or set rollout.engine=transformers."
@@ -80,7 +81,7 @@ def choose_engine(config: RolloutConfig) -> str:
 
 
 def vllm_lacks_its_gpu() -> bool:
-    """A build for CPUs has another package name, or says so in its version."""
+    """Whether a GPU build has no GPU. A CPU build has another package name, or a `+cpu` version."""
     try:
         if "cpu" in metadata.version("vllm"):
             return False

@@ -1,6 +1,6 @@
-"""One engine spread over several ranks. Each must make the same calls, in the same order."""
+"""A tensor-parallel engine, on which all its ranks must make the same calls in the same order."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -10,11 +10,13 @@ from glassloop.rollout.engines.base import Completion, Engine, Request
 
 
 class LockstepEngine:
-    """Inside `led`, the first rank of the team makes the calls, and the others repeat them."""
+    """Inside `led`, the first of the engine's ranks makes the calls, and the others repeat them."""
 
     def __init__(self, engine: Engine, size: int) -> None:
         self._engine = engine
-        self._team, _ = dist.new_subgroups(size, backend="gloo")
+        # Every rank makes these calls by itself, so they need no broadcast.
+        self.sleep, self.sync, self.close = engine.sleep, engine.sync, engine.close
+        self._group, _ = dist.new_subgroups(size, backend="gloo")
         self._leader = dist.get_rank() // size * size
         self._leading = False
         self._unsent: list[tuple[str, tuple[Any, ...]]] = []
@@ -30,7 +32,7 @@ class LockstepEngine:
         try:
             yield
         finally:
-            self._tell("")
+            self._broadcast("")  # the empty method name releases the other ranks
             self._leading = False
 
     def submit(self, request: Request) -> None:
@@ -39,31 +41,22 @@ class LockstepEngine:
         self._engine.submit(request)
 
     def poll(self) -> list[Completion]:
-        self._tell("poll")
+        self._broadcast("poll")
         return self._engine.poll()
 
     def abort(self, ids: list[str]) -> list[Completion]:
-        self._tell("abort", ids)
+        self._broadcast("abort", ids)
         return self._engine.abort(ids)
 
-    def sleep(self) -> None:
-        self._engine.sleep()
-
-    def sync(self, model: Any, weights: Iterable[tuple[str, Any]]) -> None:
-        self._engine.sync(model, weights)
-
-    def close(self) -> None:
-        self._engine.close()
-
-    def _tell(self, method: str, *args: Any) -> None:
+    def _broadcast(self, method: str, *args: Any) -> None:
         if self._leading:
             calls, self._unsent = [*self._unsent, (method, args)], []
-            dist.broadcast_object_list([calls], self._leader, self._team)
+            dist.broadcast_object_list([calls], self._leader, self._group)
 
     def _follow(self) -> None:
         while True:
             received: list[Any] = [None]
-            dist.broadcast_object_list(received, self._leader, self._team)
+            dist.broadcast_object_list(received, self._leader, self._group)
             for method, args in received[0]:
                 if not method:
                     return

@@ -1,4 +1,4 @@
-"""Finding stop texts in a growing response, without decoding every token."""
+"""Finds stop texts in a growing response, without decoding every token."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -9,12 +9,12 @@ class StopTexts:
 
     def __init__(self, texts: Sequence[str], tokenizer: Any) -> None:
         self._texts, self._tokenizer = texts, tokenizer
-        # A token holds at least one byte, so a text lies within this many of them.
+        # A token holds at least one byte, so a stop text spans at most this many tokens.
         self._reach = max(len(text.encode()) for text in texts) + 1
         endings = tuple(text[start:] for text in texts for start in range(len(text)))
         any_wide = not all(text.isascii() for text in texts)
         tokens = range(len(tokenizer))
-        # Some tokenizers drop a text's first space, so each token is read after itself.
+        # Some tokenizers drop a text's first space, so each token is also decoded after a copy.
         once, twice = (self._decode([[token] * n for token in tokens]) for n in (1, 2))
         self.closers = frozenset(
             token

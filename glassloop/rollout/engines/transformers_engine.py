@@ -1,4 +1,4 @@
-"""An engine on transformers alone, for machines and models that vLLM does not serve."""
+"""An engine that needs only transformers, for machines and models that vLLM does not serve."""
 
 from collections.abc import Iterable
 from functools import cache, partial
@@ -16,7 +16,7 @@ BATCH_SIZE = 64
 class TransformersEngine:
     """Samples from a whole copy of the model, so that ranks need not generate in step.
 
-    If `interruptible`, a poll returns once half its batch has ended; the rest is fed again later.
+    If `interruptible`, a poll returns once half its batch has ended. The next continues the rest.
     """
 
     def __init__(
@@ -27,49 +27,49 @@ class TransformersEngine:
         self.model.generation_config = GenerationConfig()  # no defaults from the model's files
         self._stop_texts = cache(partial(StopTexts, tokenizer=tokenizer))
         self._device = device
-        self._waiting: list[_Draw] = []
+        self._waiting: list[_Sequence] = []
         self._asleep = False
 
     def submit(self, request: Request) -> None:
         if self._asleep:
             raise RuntimeError("The engine is asleep and holds no weights: sync it first.")
         stops = self._stop_texts(request.sampling.stop) if request.sampling.stop else None
-        self._waiting.append(_Draw(request, stops, self._device))
+        self._waiting.append(_Sequence(request, stops, self._device))
 
     def poll(self) -> list[Completion]:
-        if not (draws := self._waiting[:BATCH_SIZE]):
+        if not (batch := self._waiting[:BATCH_SIZE]):
             return []
 
         def choose(_: torch.Tensor, logits: torch.Tensor) -> torch.Tensor:
-            # `generate` has one random stream for the batch, so we draw and leave it no choice.
-            chosen = [draw.next_token(row) for draw, row in zip(draws, logits, strict=True)]
+            # `generate` has one random stream for all rows, so we sample and force our tokens.
+            chosen = [seq.next_token(row) for seq, row in zip(batch, logits, strict=True)]
             index = torch.tensor(chosen, device=self._device)[:, None]
             return torch.zeros_like(logits).scatter_(1, index, 1.0)
 
         def finished(*_: Any, **__: Any) -> torch.Tensor:
-            ended = torch.tensor([bool(draw.finish_reason) for draw in draws], device=self._device)
-            return ended | (self._interruptible and 2 * ended.sum() >= len(draws))
+            ended = torch.tensor([bool(seq.finish_reason) for seq in batch], device=self._device)
+            return ended | (self._interruptible and 2 * ended.sum() >= len(batch))
 
-        contexts = [draw.request.prompt_ids + draw.ids for draw in draws]
+        contexts = [seq.request.prompt_ids + seq.ids for seq in batch]
         width = max(map(len, contexts))
         padded = [[-1] * (width - len(context)) + context for context in contexts]
         ids = torch.tensor(padded, device=self._device)
         self.model.generate(
             input_ids=ids.clamp(min=0),
             attention_mask=(ids >= 0).long(),
-            max_new_tokens=max(d.request.sampling.max_new_tokens - len(d.ids) for d in draws),
+            max_new_tokens=max(s.request.sampling.max_new_tokens - len(s.ids) for s in batch),
             do_sample=False,
             use_cache=True,
             logits_processor=[choose],
             stopping_criteria=[finished],
         )
-        return self.abort([draw.request.id for draw in draws if draw.finish_reason])
+        return self.abort([seq.request.id for seq in batch if seq.finish_reason])
 
     def abort(self, ids: list[str]) -> list[Completion]:
-        gone = [draw for draw in self._waiting if draw.request.id in ids]
-        self._waiting = [draw for draw in self._waiting if draw.request.id not in ids]
+        gone = [seq for seq in self._waiting if seq.request.id in ids]
+        self._waiting = [seq for seq in self._waiting if seq.request.id not in ids]
         return [
-            Completion(d.request.id, d.ids, d.logprobs, d.finish_reason or ABORTED) for d in gone
+            Completion(s.request.id, s.ids, s.logprobs, s.finish_reason or ABORTED) for s in gone
         ]
 
     def sleep(self) -> None:
@@ -88,7 +88,7 @@ class TransformersEngine:
         del self.model
 
 
-class _Draw:
+class _Sequence:
     """One request's tokens so far, and its own random stream."""
 
     def __init__(self, request: Request, stops: StopTexts | None, device: torch.device) -> None:

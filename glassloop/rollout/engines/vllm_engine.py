@@ -1,4 +1,4 @@
-"""vLLM inside the training process. No other module imports it."""
+"""Runs vLLM inside the training process. No other module imports vLLM."""
 
 import os
 import traceback
@@ -17,12 +17,12 @@ from glassloop.rollout.engines.base import Completion, Request
 from glassloop.rollout.engines.stops import StopTexts
 from glassloop.rollout.tokenizer import open_tokenizer
 
-# The trainer's log-probs, or the ranks' process group, rest on these.
+# Users may not set these, because the log-probs or the ranks' process group depend on them.
 _FIXED_ARGS = {
     "model", "dtype", "logprobs_mode", "generation_config", "distributed_executor_backend",
     "pipeline_parallel_size", "data_parallel_size",
 }  # fmt: skip
-# A group shares its prompt in whole blocks. This is the least that the CPU's kernels take well.
+# A group shares its prompt's cache in whole blocks. This is the smallest size that suits a CPU.
 CPU_BLOCK = 32
 
 
@@ -30,9 +30,11 @@ def _import_vllm() -> Any:
     os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"  # weights are copied within this process
     os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
     try:
-        import vllm
+        import vllm.distributed.parallel_state
     except (ImportError, OSError) as error:  # such as a build for another torch or device
         raise UserError(f"vLLM cannot be imported: {error!s:.300}\n{fix_for('vllm')}") from None
+    # With this private function, a closing engine would destroy the trainer's process group too.
+    vllm.distributed.parallel_state.destroy_distributed_environment = lambda: None
     return vllm
 
 
@@ -41,7 +43,7 @@ def check_engine_args(args: dict[str, Any]) -> None:
         raise UserError("Set rollout.tensor_parallel, not engine_args.tensor_parallel_size.")
     if fixed := sorted(_FIXED_ARGS & args.keys()):
         raise UserError(f"glassloop sets rollout.engine_args.{fixed[0]} itself. Remove it.")
-    if "max_model_len" in args:  # a shorter one would cut responses behind the trainer's back
+    if "max_model_len" in args:  # a shorter one would cut responses without the trainer knowing
         raise UserError(
             "vLLM's max_model_len is the longest prompt plus max_new_tokens. Remove "
             "rollout.engine_args.max_model_len, and set data.max_prompt_tokens instead."
@@ -59,11 +61,10 @@ def check_engine_args(args: dict[str, Any]) -> None:
 
 
 class VllmEngine:
-    """Needs torch.distributed to be up: vLLM would otherwise make each rank a world of its own."""
+    """Initialise torch.distributed first, or vLLM gives each rank a process group of its own."""
 
     def __init__(self, config: Config, model_config: Any, dtype: torch.dtype, max_len: int) -> None:
         self._vllm = _import_vllm()
-        _keep_our_process_group()
         args = {
             "model": config.model.name,
             "trust_remote_code": config.model.trust_remote_code,
@@ -91,7 +92,7 @@ class VllmEngine:
         try:
             with _keeping_variables("LD_PRELOAD", "LOCAL_WORLD_SIZE"):
                 self.llm = self._vllm.LLM(**args | config.rollout.engine_args)
-        except Exception as error:  # it refuses models and settings with errors of any type
+        except Exception as error:  # vLLM refuses models and settings with errors of any type
             traceback.print_exc()  # to the run's log
             raise UserError(
                 f"vLLM cannot start with {config.model.name}: {error!s:.600}\nCheck the model, "
@@ -133,9 +134,9 @@ class VllmEngine:
         return [_completion(result) for result in self.llm.llm_engine.step()]
 
     def abort(self, ids: list[str]) -> list[Completion]:
-        """vLLM's own abort drops the tokens, and streaming them would cost the host every step.
+        """Read each request's tokens so far from vLLM's private state, and then abort it.
 
-        So the output that it would give an asynchronous client is made from its private state.
+        vLLM's own abort drops the tokens, and streaming them would slow every decoding step.
         """
         from vllm.v1.engine import FinishReason
 
@@ -160,7 +161,7 @@ class VllmEngine:
         if self._asleep:
             torch.cuda.empty_cache()
             self.llm.wake_up(tags=["weights"])
-        self.llm.apply_model(lambda target: _load(target, _as_stored(model, weights)))
+        self.llm.apply_model(lambda target: _load(target, model, weights))
         if self._asleep:
             self.llm.wake_up(tags=["kv_cache"])
             self._asleep = False
@@ -170,8 +171,8 @@ class VllmEngine:
 
 
 def batch_limits(samples: int, given: dict[str, Any]) -> dict[str, int]:
-    """By default, a batch over 256 may run in waves, and one over 512 has no CUDA graph."""
-    size = min(-(-samples // 16) * 16, 1024)  # graphs of that size come in steps of 16
+    """Raise vLLM's defaults, which may split a batch over 256 and give one over 512 no graph."""
+    size = min(-(-samples // 16) * 16, 1024)  # large CUDA graphs come in multiples of 16
     limits = {"max_num_seqs": size} if size > 256 else {}
     if size > 512 and not {"cudagraph_capture_sizes", "compilation_config"} & given.keys():
         limits["max_cudagraph_capture_size"] = size
@@ -179,7 +180,7 @@ def batch_limits(samples: int, given: dict[str, Any]) -> dict[str, int]:
 
 
 def _extend_until_stop(ids: list[int], stops: StopTexts, new: list[int], _: bool) -> str | None:
-    """vLLM ends the request when this returns any text."""
+    """Replaces the `update` of vLLM's detokenizer. Returning any text ends the request."""
     for token in new:
         ids.append(token)
         if token in stops.closers and stops.completed_by(ids):
@@ -193,17 +194,11 @@ def _completion(result: Any) -> Completion:
     return Completion(result.request_id, list(output.token_ids), logprobs, output.finish_reason)
 
 
-def _as_stored(model: Any, weights: Iterable[tuple[str, Any]]) -> Iterator[tuple[str, Any]]:
-    """vLLM reads a checkpoint's layout, which transformers changes on loading (fused experts).
-
-    `revert_weight_conversion` is the undocumented inverse that `save_pretrained` uses.
-    """
-    for name, tensor in weights:
-        yield from revert_weight_conversion(model, {name: tensor}).items()
-
-
-def _load(target: Any, weights: Iterator[tuple[str, Any]]) -> None:
-    loaded = target.load_weights(weights)
+def _load(target: Any, model: Any, weights: Iterable[tuple[str, Any]]) -> None:
+    # vLLM reads a checkpoint's layout, which transformers changes on loading (it fuses experts).
+    # `revert_weight_conversion` is the undocumented inverse that `save_pretrained` uses.
+    stored = (revert_weight_conversion(model, {name: tensor}) for name, tensor in weights)
+    loaded = target.load_weights(pair for tensors in stored for pair in tensors.items())
     missed = {name for name, _ in target.named_parameters()} - loaded if loaded is not None else ()
     if missed:
         raise UserError(
@@ -214,7 +209,7 @@ def _load(target: Any, weights: Iterator[tuple[str, Any]]) -> None:
 
 @contextmanager
 def _keeping_variables(*names: str) -> Iterator[None]:
-    """vLLM sets these for workers that we do not have. Our own child processes must not see it."""
+    """Restore variables that vLLM sets for its workers, so that our children do not get them."""
     before = {name: os.environ[name] for name in names if name in os.environ}
     try:
         yield
@@ -224,18 +219,11 @@ def _keeping_variables(*names: str) -> Iterator[None]:
         os.environ.update(before)
 
 
-def _keep_our_process_group() -> None:
-    """Replace the private function by which a closing engine destroys the default group too."""
-    from vllm.distributed import parallel_state
-
-    parallel_state.destroy_distributed_environment = lambda: None
-
-
 def prepare_for_cpu(
     model_config: Any, dtype: torch.dtype, max_len: int, samples: int
 ) -> dict[str, Any]:
     """Replace two of vLLM's private functions, and return the arguments that suit a CPU."""
-    # They need chunked prefill or bfloat16, and LFM2's log-probs come out wrong by about 0.1.
+    # Recurrent layers need chunked prefill or bfloat16, and LFM2's log-probs are off by about 0.1.
     kinds = set(getattr(model_config.get_text_config(), "layer_types", None) or ())
     if recurrent := kinds - {"full_attention", "sliding_attention", "chunked_attention"}:
         raise UserError(
@@ -249,7 +237,7 @@ def prepare_for_cpu(
     # tied head silently keeps its old values.
     def use_plain_linear(layer: Any, remove_weight: bool) -> None:
         layer.cpu_linear = torch.nn.functional.linear
-        if layer.weight.ndim == 2:  # stored by column, it takes a few rows 2 to 3 times as fast
+        if layer.weight.ndim == 2:  # column-major order is 2 to 3 times as fast on small batches
             layer.weight.data = layer.weight.data.T.contiguous().T
 
     utils.dispatch_cpu_unquantized_gemm = use_plain_linear
@@ -258,14 +246,14 @@ def prepare_for_cpu(
     return {
         "enforce_eager": True,
         "block_size": CPU_BLOCK,
-        # After part of a prompt, vLLM rewinds a seeded request's generator, as only CUDA's can.
+        # Chunked prefill rewinds a seeded request's generator, which works only on CUDA.
         "enable_chunked_prefill": False,
         "kv_cache_memory_bytes": _cpu_cache_bytes(model_config, dtype, max_len, samples),
     }
 
 
 def _cpu_cache_bytes(model_config: Any, dtype: torch.dtype, max_len: int, samples: int) -> int:
-    """Room for a step's samples up to 2 GiB, where vLLM would take most of the host's memory."""
+    """Size the KV cache for one step, up to 2 GiB. vLLM would take most of the host's memory."""
     text = model_config.get_text_config()
     heads = getattr(text, "num_key_value_heads", None) or text.num_attention_heads
     width = getattr(text, "head_dim", None) or text.hidden_size // text.num_attention_heads

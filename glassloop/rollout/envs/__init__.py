@@ -1,1 +1,1 @@
-"""Environments: what answers the model between its turns."""
+"""Environments, which reply to the model between its turns, and the built-in tools."""

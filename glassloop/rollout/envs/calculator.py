@@ -1,4 +1,4 @@
-"""The `calculator` tool: arithmetic on fractions, by walking the expression's syntax tree."""
+"""The `calculator` tool. It evaluates an expression's syntax tree in exact fractions."""
 
 import ast
 import math
@@ -8,31 +8,20 @@ from decimal import Context, Decimal, Inexact
 from fractions import Fraction
 from typing import Any
 
-from glassloop.rollout.envs.tools import ToolEnv, ToolError
+from glassloop.rollout.envs.tools import ToolError
 
-Number = Fraction | float  # a float once a step could not be exact
+Number = Fraction | float  # a value becomes a float at the first step that cannot be exact
 MAX_LENGTH = 1000
 MAX_BITS = 3000  # about 900 digits, which fit in a reply
 SPELLINGS = str.maketrans({"^": "**", "×": "*", "÷": "/", "−": "-", "π": "pi", "\n": " "})
 
 
-def calculator() -> ToolEnv:
-    def calculator(expression: str) -> str:
-        return calculate(expression)
-
-    calculator.__doc__ = (
-        f"Evaluate arithmetic: + - * / // % **, brackets, pi, e, {', '.join(FUNCTIONS)}.\n\n"
-        "Args:\n    expression: For example (2 + 3) * 4.5"
-    )
-    return ToolEnv(calculator)
-
-
-def calculate(expression: str) -> str:
+def calculator(expression: str) -> str:
     if len(expression) > MAX_LENGTH:
         raise ToolError(f"The expression is longer than {MAX_LENGTH} characters.")
     source = expression.translate(SPELLINGS).strip()
     try:
-        return _written(_value(ast.parse(source, mode="eval").body, source))
+        return _formatted(_value(ast.parse(source, mode="eval").body, source))
     except ZeroDivisionError:
         raise ToolError("Division by zero.") from None
     except ArithmeticError:
@@ -48,7 +37,7 @@ def _value(node: ast.expr, source: str) -> Number:
     match node:
         case ast.Constant(value=value) if type(value) is int:
             pass
-        case ast.Constant(value=float()):  # from its digits, since the parser has rounded it
+        case ast.Constant(value=float()):  # read its digits again, since the parser has rounded it
             value = Decimal(ast.get_source_segment(source, node) or "")
             if abs(value.adjusted()) > MAX_BITS:
                 raise OverflowError
@@ -79,7 +68,7 @@ def _power(base: Number, exponent: Number) -> Number:
         power = Fraction(base) ** int(exponent)
         if _bits(power) <= MAX_BITS:
             return power
-    return math.pow(base, exponent)  # which overflows at once where the exact power never ends
+    return math.pow(base, exponent)  # a huge power overflows here at once, instead of hanging
 
 
 def _sqrt(value: Number) -> Number:
@@ -90,15 +79,15 @@ def _sqrt(value: Number) -> Number:
     return math.sqrt(value)
 
 
-def _whole(value: Number, most: float = math.inf) -> int:
+def _integer(value: Number, limit: float = math.inf) -> int:
     if value % 1:
         raise ValueError("a whole number is needed")
-    if abs(int(value)) > most:
+    if abs(int(value)) > limit:
         raise OverflowError
     return int(value)
 
 
-def _written(value: Number) -> str:
+def _formatted(value: Number) -> str:
     if isinstance(value, float):
         return f"{value:.15g}"
     if value.denominator == 1:
@@ -117,8 +106,13 @@ OPERATORS: dict[type, Callable[..., Any]] = {
 }  # fmt: skip
 FUNCTIONS: dict[str, Callable[..., Any]] = {
     "sqrt": _sqrt, "abs": abs, "min": min, "max": max,
-    "round": lambda value, places=0: round(value, _whole(places, MAX_BITS)),
-    "factorial": lambda n: math.factorial(_whole(n, MAX_BITS)),
-    "gcd": lambda *numbers: math.gcd(*map(_whole, numbers)),
+    "round": lambda value, places=0: round(value, _integer(places, MAX_BITS)),
+    "factorial": lambda n: math.factorial(_integer(n, MAX_BITS)),
+    "gcd": lambda *numbers: math.gcd(*map(_integer, numbers)),
     **{name: getattr(math, name) for name in ("floor", "ceil", "exp", "log", "sin", "cos", "tan")},
 }  # fmt: skip
+# The model reads this description of the tool.
+calculator.__doc__ = (
+    f"Evaluate arithmetic: + - * / // % **, brackets, pi, e, {', '.join(FUNCTIONS)}.\n\n"
+    "Args:\n    expression: For example (2 + 3) * 4.5"
+)

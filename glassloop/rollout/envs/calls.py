@@ -1,4 +1,4 @@
-"""Calls into environments, off the sampler's thread and under a deadline."""
+"""Runs the methods of environments under a deadline, so that they never block the sampler."""
 
 import asyncio
 import inspect
@@ -8,94 +8,91 @@ import time
 from collections.abc import Awaitable, Callable
 from concurrent.futures import Future
 from contextlib import suppress
-from dataclasses import dataclass
 from functools import cache
 from queue import Empty, SimpleQueue
-from typing import Any
+from typing import Any, NamedTuple
 
 from glassloop.rollout.rewards.grades import describe_error
 
-Call = Callable[[], Any]
+EnvCall = Callable[[], Any]
+_LOOP_LOCK = threading.Lock()
 
 
-@dataclass(frozen=True)
-class Outcome:
+class CallResult(NamedTuple):
     seconds: float
     value: Any = None
     error: str | None = None
     timed_out: bool = False
 
 
-class Calls:
+class EnvRunner:
     """Each episode has a thread of its own, so a call that hangs holds up no other episode."""
 
     def __init__(self, timeout_s: float | None) -> None:
         self._timeout = timeout_s or math.inf
         self._threads: dict[str, _EpisodeThread] = {}
-        self._started: dict[str, float] = {}  # the open calls, oldest first
-        self._outcomes: SimpleQueue[tuple[str, Outcome]] = SimpleQueue()
+        self._started: dict[str, float] = {}  # when each unfinished call began, oldest first
+        self._results: SimpleQueue[tuple[str, CallResult]] = SimpleQueue()
 
-    def start(self, episode: str, call: Call) -> None:
+    def start(self, episode: str, call: EnvCall) -> None:
         if episode not in self._threads:
-            self._threads[episode] = _EpisodeThread(lambda o: self._outcomes.put((episode, o)))
+            self._threads[episode] = _EpisodeThread(episode, self._results)
         self._started[episode] = time.perf_counter()
         self._threads[episode].calls.put(call)
 
-    def poll(self, wait_s: float) -> list[tuple[str, Outcome]]:
+    def poll(self, wait_s: float) -> list[tuple[str, CallResult]]:
         """The calls that have ended or run out of time. An episode makes none after a timeout."""
-        ended: list[tuple[str, Outcome]] = []
+        ended: list[tuple[str, CallResult]] = []
         with suppress(Empty):
             while self._started:
-                episode, outcome = self._outcomes.get(timeout=0 if ended else wait_s)
+                episode, result = self._results.get(timeout=0 if ended else wait_s)
                 if self._started.pop(episode, None) is not None:
-                    ended.append((episode, outcome))
+                    ended.append((episode, result))
         while self._started:
             episode, started = next(iter(self._started.items()))
             if time.perf_counter() - started < self._timeout:
                 break
             del self._started[episode]
-            self._threads[episode].cancel()
+            self._threads[episode].awaited.cancel()
             error = f"timed out after {self._timeout:g} s"
-            ended.append((episode, Outcome(self._timeout, error=error, timed_out=True)))
+            ended.append((episode, CallResult(self._timeout, error=error, timed_out=True)))
         return ended
 
-    def end(self, episode: str, last: Call) -> None:
-        """`last` runs if the thread ever comes free. Python cannot stop a plain call."""
+    def end(self, episode: str, last: EnvCall) -> None:
+        """End the thread after the call `last`. Python cannot stop a call that hangs before it."""
         if thread := self._threads.pop(episode, None):
             thread.calls.put(last)
             thread.calls.put(None)
 
-    def end_all(self, last: dict[str, Call], wait_s: float = 5) -> None:
+    def end_all(self, last: dict[str, EnvCall], wait_s: float = 5) -> None:
         threads, deadline = list(self._threads.values()), time.monotonic() + wait_s
         for episode, thread in list(self._threads.items()):
-            thread.cancel()
+            thread.awaited.cancel()
             self.end(episode, last[episode])
         for thread in threads:
             thread.join(max(0, deadline - time.monotonic()))
 
 
-class _EpisodeThread:
-    def __init__(self, report: Callable[[Outcome], None]) -> None:
-        self.calls: SimpleQueue[Call | None] = SimpleQueue()
-        self._awaited: Future[Any] = Future()
-        thread = threading.Thread(target=self._serve, args=[report], daemon=True)
-        thread.start()
-        self.join = thread.join
+class _EpisodeThread(threading.Thread):
+    def __init__(self, episode: str, results: SimpleQueue[tuple[str, CallResult]]) -> None:
+        super().__init__(name=episode, daemon=True)
+        self.calls: SimpleQueue[EnvCall | None] = SimpleQueue()
+        self.awaited: Future[Any] = Future()  # the latest async call, which can be cancelled
+        self._episode, self._results = episode, results
+        self.start()
 
-    def cancel(self) -> None:
-        self._awaited.cancel()
-
-    def _serve(self, report: Callable[[Outcome], None]) -> None:
+    def run(self) -> None:
         while call := self.calls.get():
             started, value, failure = time.perf_counter(), None, None
             try:
                 value = call()
                 if inspect.isawaitable(value):
-                    self._awaited = on_shared_loop(value)
-                    value = self._awaited.result()
+                    self.awaited = on_shared_loop(value)
+                    value = self.awaited.result()
             except BaseException as error:  # sys.exit included
                 failure = describe_error(error)
-            report(Outcome(time.perf_counter() - started, value, failure))
+            result = CallResult(time.perf_counter() - started, value, failure)
+            self._results.put((self._episode, result))
 
 
 async def _guarded(pending: Awaitable[Any]) -> Any:
@@ -105,11 +102,8 @@ async def _guarded(pending: Awaitable[Any]) -> Any:
         raise RuntimeError(f"{type(error).__name__}({error})") from None
 
 
-_LOOP_LOCK = threading.Lock()
-
-
 def on_shared_loop(pending: Awaitable[Any]) -> Future[Any]:
-    """One loop for all episodes and steps, since async clients are tied to theirs."""
+    """All episodes and steps share one event loop, since an async client works on only one."""
     with _LOOP_LOCK:
         return asyncio.run_coroutine_threadsafe(_guarded(pending), _start_loop())
 

@@ -9,7 +9,7 @@ from glassloop.trajectory import Message, Problem
 
 class Retry:
     def __init__(self, problem: Problem, grader: Grader, tries: int) -> None:
-        self._problem, self._grader, self._limit = problem, grader, tries
+        self._problem, self._grader, self._max_tries = problem, grader, tries
         self._tries = 0
 
     def reset(self) -> None:
@@ -22,11 +22,9 @@ class Retry:
             return [], True, {"reward": grade}
         # Each further try halves a positive score, so that guessing first does not pay.
         score = min(grade.score, grade.score / 2 ** (self._tries - 1))
-        first_try = float(bool(grade.correct) and self._tries == 1)
-        info = {
-            "reward": replace(grade, score=score, extras=grade.extras | {"first_try": first_try})
-        }
-        if grade.correct or self._tries == self._limit:
+        extras = grade.extras | {"first_try": float(bool(grade.correct) and self._tries == 1)}
+        info = {"reward": replace(grade, score=score, extras=extras)}
+        if grade.correct or self._tries == self._max_tries:
             return [], True, info
         question = self._problem.messages[-1]["content"]
         reply = " ".join(filter(None, ["Wrong.", grade.feedback, question]))

@@ -1,4 +1,4 @@
-"""From what an environment hands over to plain messages and schemas."""
+"""Checks the messages and tools that an environment returns, and converts them to plain JSON."""
 
 import json
 import reprlib
@@ -26,7 +26,7 @@ def tools_of(env: Any) -> Any:
 
 
 def read_schemas(tools: Any) -> list[Any]:
-    """Plain JSON. A Python function is described from its signature and docstring."""
+    """The tools' JSON schemas. A function's is made from its signature and docstring."""
     return json.loads(json.dumps([get_json_schema(t) if callable(t) else t for t in tools]))
 
 

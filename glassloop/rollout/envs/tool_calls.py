@@ -12,23 +12,23 @@ _DECODER = json.JSONDecoder(strict=False)  # models put real line breaks in a st
 _SEPARATOR = re.compile(r"[\s;,]*")
 
 
-class Call(NamedTuple):
+class ToolCall(NamedTuple):
     name: str  # empty if the call is malformed
-    arguments: dict[str, Any] | None  # None if they are
+    arguments: dict[str, Any] | None  # None if the arguments are malformed
 
 
-MALFORMED = Call("", None)
+MALFORMED = ToolCall("", None)
 
 
-def parse_calls(text: str) -> list[Call]:
-    """Every attempt at a call, malformed ones too. Each pass over the text is linear."""
+def parse_calls(text: str) -> list[ToolCall]:
+    """Every call that the text attempts, malformed ones too. It takes linear time."""
     text = without_thinking(text)
     for opener in ("<tool_call>", "[TOOL_CALLS]", "<|python_tag|>"):
         if bodies := text.split(opener)[1:]:
             return [call for body in bodies for call in _calls(body.strip(), opener) or [MALFORMED]]
     if "<function=" in text:
         return _tagged(text)
-    # Llama 3 marks a call with nothing, so other JSON must be left as an answer.
+    # Llama 3 writes a call as bare JSON. Only its keys tell it from an answer in JSON.
     if re.match(r'\s*(\[\s*)?\{\s*"(name|type|parameters|arguments)"', text) and (
         '"name"' in text and ('"parameters"' in text or '"arguments"' in text)
     ):
@@ -36,7 +36,7 @@ def parse_calls(text: str) -> list[Call]:
     return []
 
 
-def _calls(body: str, opener: str) -> list[Call]:
+def _calls(body: str, opener: str) -> list[ToolCall]:
     if body.startswith(("{", "[")):
         return _from_json(body)
     if "<function=" in body:
@@ -45,11 +45,11 @@ def _calls(body: str, opener: str) -> list[Call]:
         head, _, arguments = body.partition("[ARGS]")
         return [_call(head.partition("[")[0], arguments)]
     if opener == "<|python_tag|>" and body:  # Llama 3's built-in interpreter takes bare code
-        return [Call("python", {"code": body.partition("<|eom_id|>")[0]})]
+        return [ToolCall("python", {"code": body.partition("<|eom_id|>")[0]})]
     return []
 
 
-def _from_json(text: str) -> list[Call]:
+def _from_json(text: str) -> list[ToolCall]:
     calls = []
     for value in _values(text):
         for fields in value if isinstance(value, list) else [value]:
@@ -61,7 +61,7 @@ def _from_json(text: str) -> list[Call]:
     return calls
 
 
-def _tagged(text: str) -> list[Call]:
+def _tagged(text: str) -> list[ToolCall]:
     """Qwen3-Coder's <function=name><parameter=key>value</parameter></function>."""
     calls = []
     for body in text.split("<function=")[1:]:
@@ -75,12 +75,12 @@ def _tagged(text: str) -> list[Call]:
     return calls
 
 
-def _call(name: Any, arguments: Any) -> Call:
+def _call(name: Any, arguments: Any) -> ToolCall:
     if isinstance(arguments, str):
         arguments = next(_values(arguments), None)
     if not isinstance(name, str):
         return MALFORMED
-    return Call(name.strip(), arguments if isinstance(arguments, dict) else None)
+    return ToolCall(name.strip(), arguments if isinstance(arguments, dict) else None)
 
 
 def _values(text: str) -> Iterator[Any]:

@@ -3,12 +3,13 @@
 import inspect
 import json
 from collections.abc import Callable
+from functools import wraps
 from typing import Any
 
-from pydantic import ConfigDict, Field, ValidationError, create_model
+from pydantic import ConfigDict, TypeAdapter, ValidationError
 
 from glassloop.rollout.envs.calls import on_shared_loop
-from glassloop.rollout.envs.tool_calls import Call, parse_calls
+from glassloop.rollout.envs.tool_calls import ToolCall, parse_calls
 from glassloop.text import as_text, shortened, text_or_json
 from glassloop.trajectory import Message
 
@@ -18,26 +19,26 @@ _STRICT = ConfigDict(extra="forbid", coerce_numbers_to_str=True)
 
 
 class ToolError(Exception):
-    """Its message is for the model."""
+    """A failed tool call. The model gets the message as the tool's reply."""
 
 
 class ToolEnv:
-    """Offers plain or async functions, described by their annotations and docstrings.
+    """Offers plain or async functions as tools, described by their annotations and docstrings.
 
-    What one returns is its reply, cut to `max_reply` characters. What it raises is the reply too,
-    and counts as a tool error, or as a tool timeout if it is a TimeoutError.
+    A function's result is the reply, cut to `max_reply` characters. An exception becomes the reply
+    too, and counts as a tool error, or as a tool timeout if it is a TimeoutError.
     """
 
     def __init__(self, *tools: Callable[..., Any], max_reply: int = MAX_REPLY) -> None:
-        from glassloop.rollout.envs.returns import read_schemas  # it imports transformers
+        from glassloop.rollout.envs.returns import read_schemas  # slow: imports transformers
 
         self.tools = read_schemas(tools)
         self._functions = {tool.__name__: tool for tool in tools}
-        self._arguments = {tool.__name__: _arguments_of(tool) for tool in tools}
+        self._validators = {tool.__name__: _validator(tool) for tool in tools}
         self._max_reply = max_reply
 
     def reset(self) -> None:
-        """No messages of its own: the episode opens with the row's prompt."""
+        """The row's own prompt opens the episode."""
 
     def step(self, text: str) -> tuple[list[Message], bool, dict[str, int]]:
         if not (calls := parse_calls(text)):
@@ -56,21 +57,17 @@ class ToolEnv:
             messages.append({"role": "tool", "name": name, "content": content})
         return messages, False, info
 
-    def _run(self, call: Call) -> str:
+    def _run(self, call: ToolCall) -> str:
         usage = self._usage(call.name)
         if not call.name or call.arguments is None:
             raise ToolError(f"The call is malformed: it needs a name and valid JSON. {usage}")
         if call.name not in self._functions:
             raise ToolError(f"There is no tool called {call.name[:64]}. {usage}")
         try:
-            checked = self._arguments[call.name].model_validate(call.arguments)
+            arguments = self._validators[call.name].validate_python(call.arguments)
         except ValidationError:
             raise ToolError(f"Wrong arguments. {usage}") from None
-        given = {
-            field.alias: getattr(checked, name)
-            for name, field in type(checked).model_fields.items()
-        }
-        reply = self._functions[call.name](**given)
+        reply = self._functions[call.name](**arguments)
         return text_or_json(on_shared_loop(reply).result() if inspect.isawaitable(reply) else reply)
 
     def _usage(self, name: str) -> str:
@@ -82,14 +79,7 @@ class ToolEnv:
         )
 
 
-def _arguments_of(tool: Callable[..., Any]) -> Any:
-    """Checks and converts them. Under aliases, since pydantic keeps names such as `json`."""
-    parameters = inspect.signature(tool, eval_str=True).parameters.values()
-    fields: dict[str, Any] = {
-        f"argument_{number}": (
-            p.annotation,
-            Field(... if p.default is p.empty else p.default, alias=p.name),
-        )
-        for number, p in enumerate(parameters)
-    }
-    return create_model(tool.__name__, __config__=_STRICT, **fields)
+def _validator(tool: Callable[..., Any]) -> TypeAdapter[Any]:
+    """Checks and converts arguments. The stand-in has the tool's signature, and returns them."""
+    stand_in: Any = wraps(tool)(lambda **arguments: arguments)
+    return TypeAdapter(stand_in, config=_STRICT)

@@ -1,4 +1,4 @@
-"""Self-distillation's prompts: the question again, with what the student did not get to see."""
+"""Builds a self-distilling teacher's prompts: the question, and hints that the student lacked."""
 
 import numpy as np
 
@@ -9,7 +9,7 @@ from glassloop.rollout.tokenizer import ChatTokenizer
 from glassloop.text import as_text
 from glassloop.trajectory import Group, Hint, Opening, Problem
 
-# TRL's column adds to the question; ms-swift's replaces it.
+# The first column is TRL's, and adds to the question. The second is ms-swift's, and replaces it.
 CONTEXT, TEACHER_PROMPT = "privileged_context", "teacher_prompt"
 
 
@@ -22,7 +22,7 @@ def privileged(problem: Problem, column: str) -> str:
 
 
 def add_hints(group: Group, chat: ChatTokenizer, config: TeacherConfig) -> None:
-    """A sample with nothing to be shown gets no hint, and so no teacher."""
+    """Give each sample its teacher's prompt. If there is nothing to show, it gets no teacher."""
     question, context = (privileged(group.problem, name) for name in (TEACHER_PROMPT, CONTEXT))
     own = chat.opening(group.problem)
     correct = [t for t in group.trajectories if t.grade.correct]
@@ -36,30 +36,30 @@ def add_hints(group: Group, chat: ChatTokenizer, config: TeacherConfig) -> None:
             solution and f"{config.solution_label}\n{solution}",
             feedback and f"{config.feedback_label}\n{feedback}",
         ]
-        shown = chat.template.defused("\n\n".join(filter(None, parts)))
-        if shown or question:
+        hint = chat.template.escape_special_tokens("\n\n".join(filter(None, parts)))
+        if hint or question:
             opening = trajectory.exchange.opening if trajectory.exchange else own
             room = (chat.context or np.inf) - len(trajectory.response_ids)
             limit = min(config.max_prompt_tokens, room)
-            ids = _prompt(chat, opening, question, shown, config.instruction, limit)
+            ids = _prompt(chat, opening, question, hint, config.instruction, limit)
             if ids is not None:
                 trajectory.hint = Hint(ids, bool(solution), bool(feedback))
 
 
 def _prompt(
-    chat: ChatTokenizer, opening: Opening, question: str, shown: str, instruction: str, limit: float
+    chat: ChatTokenizer, opening: Opening, question: str, hint: str, instruction: str, limit: float
 ) -> np.ndarray | None:
-    """The hint is cut to fit, never the template's end. None if nothing of it fits."""
+    """Shorten the hint until the prompt fits `limit`, keeping the template. None if it cannot."""
     messages = list(opening.messages)
     last = max((i for i, m in enumerate(messages) if m["role"] == "user"), default=-1)
     asked = messages[last]
-    while shown or question:
-        parts = [question or asked["content"], shown, shown and instruction]
+    while hint or question:
+        parts = [question or asked["content"], hint, hint and instruction]
         messages[last] = asked | {"content": "\n\n".join(filter(None, parts))}
         ids = chat.template.opening(messages, opening.tools, not opening.templated).ids
         if len(ids) <= limit:
             return ids
-        if not shown:
+        if not hint:
             break
-        shown = shown[: int(len(shown) * min(0.9, max(0.5, limit / len(ids))))]
+        hint = hint[: int(len(hint) * min(0.9, max(0.5, limit / len(ids))))]
     return None

@@ -1,4 +1,5 @@
 import json
+from decimal import Decimal
 from fractions import Fraction
 
 import pytest
@@ -6,9 +7,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support.sandboxes import isolated
 
-from glassloop.rollout.envs.calculator import calculate, calculator
+from glassloop.rollout.envs.calculator import calculator
 from glassloop.rollout.envs.python import python
-from glassloop.rollout.envs.tools import MAX_CALLS, MAX_REPLY, ToolError
+from glassloop.rollout.envs.tools import MAX_CALLS, MAX_REPLY, ToolEnv, ToolError
 
 ARGUMENTS = '{"expression": "6*7"}'
 CALL = f'{{"name": "calculator", "arguments": {ARGUMENTS}}}'
@@ -41,7 +42,11 @@ def hermes(name, arguments):
 )
 def test_each_format_is_answered(text, count):
     replies = [{"role": "tool", "name": "calculator", "content": "42"}] * count
-    assert calculator().step(text) == (replies, False, {"tool_errors": 0, "tool_timeouts": 0})
+    assert ToolEnv(calculator).step(text) == (
+        replies,
+        False,
+        {"tool_errors": 0, "tool_timeouts": 0},
+    )
 
 
 @pytest.mark.parametrize(
@@ -56,7 +61,7 @@ def test_each_format_is_answered(text, count):
     ],
 )
 def test_a_turn_without_a_call_ends_the_episode(text):
-    assert calculator().step(text) == ([], True, {})
+    assert ToolEnv(calculator).step(text) == ([], True, {})
 
 
 @pytest.mark.parametrize(
@@ -74,13 +79,13 @@ def test_a_turn_without_a_call_ends_the_episode(text):
     ids=range(8),
 )
 def test_a_mistake_goes_to_the_model(text, reply):
-    [message], done, info = calculator().step(text)
+    [message], done, info = ToolEnv(calculator).step(text)
     assert reply in message["content"]
     assert (done, info) == (False, {"tool_errors": 1, "tool_timeouts": 0})
 
 
 def test_calls_in_a_turn_are_bounded():
-    messages, _, info = calculator().step(f"<tool_call>{CALL}</tool_call>" * 10_000)
+    messages, _, info = ToolEnv(calculator).step(f"<tool_call>{CALL}</tool_call>" * 10_000)
     assert [message["content"] for message in messages[:-1]] == ["42"] * MAX_CALLS
     assert "Only the first" in messages[-1]["content"] and info["tool_errors"] == 1
 
@@ -91,7 +96,7 @@ PIECES += [CALL, '{"name": "\\ud800"}', "null", *'{}[]">,']
 
 @given(st.lists(st.sampled_from(PIECES) | st.text(max_size=3)).map("".join))
 def test_any_text_gets_replies_that_a_tokenizer_takes(text):
-    messages, done, info = calculator().step(text)
+    messages, done, info = ToolEnv(calculator).step(text)
     assert done == (not messages)
     assert info.get("tool_errors", 0) == sum(m["content"] != "42" for m in messages)
     assert all(0 < len((m["name"] + m["content"]).encode()) < 4 * MAX_REPLY for m in messages)
@@ -113,7 +118,7 @@ def test_any_text_gets_replies_that_a_tokenizer_takes(text):
     ],
 )
 def test_arithmetic(expression, result):
-    assert calculate(expression) == result
+    assert calculator(expression) == result
 
 
 @pytest.mark.parametrize(
@@ -127,7 +132,7 @@ def test_arithmetic(expression, result):
 )
 def test_what_is_not_small_arithmetic_is_refused(expression):
     with pytest.raises(ToolError):
-        calculate(expression)
+        calculator(expression)
 
 
 NUMBERS = st.decimals(-99, 99, places=2).map(lambda n: (f"({n})", Fraction(n)))
@@ -144,7 +149,7 @@ def combined(parts):
     )
 )
 def test_decimals_are_exact(case):
-    assert Fraction(calculate(case[0])) == case[1]
+    assert Fraction(calculator(case[0])) == case[1]
 
 
 def test_the_schema_names_what_a_call_needs():
@@ -176,3 +181,30 @@ def test_a_slow_program_is_counted_as_a_timeout():
     [message], done, info = env.step(hermes("python", {"code": "import time; time.sleep(30)"}))
     assert message["content"] == "Error: The program ran for more than 0.2 s."
     assert (done, info) == (False, {"tool_errors": 0, "tool_timeouts": 1})
+
+
+class Notes:
+    async def add(self, json: "list[int]", copy: str = "x", model_config: Decimal = 0):
+        """Its parameters have names that pydantic keeps for itself.
+
+        Args:
+            json: Numbers.
+            copy: A text.
+            model_config: A decimal.
+        """
+        return f"{json!r} {copy!r} {model_config!r}"
+
+
+@pytest.mark.parametrize(
+    ("arguments", "reply"),
+    [
+        ({"json": ["1", 2]}, "[1, 2] 'x' 0"),
+        ({"json": [], "copy": 5, "model_config": "1.5"}, "[] '5' Decimal('1.5')"),
+        ({}, "Error: Wrong arguments."),
+        ({"json": ["one"]}, "Error: Wrong arguments."),
+        ({"json": [], "self": 1}, "Error: Wrong arguments."),
+    ],
+)
+def test_arguments_are_checked_and_converted(arguments, reply):
+    [message], _, _ = ToolEnv(Notes().add).step(hermes("add", arguments))
+    assert message["content"].startswith(reply)
