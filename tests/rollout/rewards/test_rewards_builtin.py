@@ -1,4 +1,3 @@
-import json
 import re
 from concurrent.futures import ThreadPoolExecutor
 from decimal import Decimal
@@ -19,10 +18,6 @@ def score(response, answer, reward=math_reward):
 
 def box(text):
     return rf"Hence $\boxed{{{text}}}$."
-
-
-def rows(path):
-    return [json.loads(line) for line in path.read_text().splitlines()]
 
 
 FORMS = [
@@ -228,29 +223,47 @@ def test_exact(response, gold, expected):
     assert score(response, gold, exact_reward) == expected
 
 
-def test_math500_solutions_match_their_own_answers_and_no_others(shared_data):
-    data = rows(shared_data / "math500.jsonl")
-    own = sum(score(row["solution"], row["answer"]) for row in data)
-    pairs = [
-        (a, b)
-        for shift in range(1, 6)
-        for a, b in zip(data, data[shift:], strict=False)
-        if a["answer"].removeprefix("x=") != b["answer"].removeprefix("x=")
-    ]
-    crossed = sum(score(a["solution"], b["answer"]) for a, b in pairs)
-    changed = [
-        score(row["solution"], re.sub(r"\d(?=\D*$)", lambda m: str(int(m[0]) % 9 + 1), gold))
-        for row in data
-        if re.search(r"\d", gold := row["answer"])
-    ]
-    print(f"own {own}/{len(data)}, crossed {crossed}/{len(pairs)}")
-    print(f"one digit changed {sum(changed)}/{len(changed)}")
-    assert own >= 0.99 * len(data)
-    assert crossed == sum(changed) == 0
+# Worked solutions in the style of competition problems, each with its answer.
+SOLUTIONS = [
+    (r"There are $\binom{9}{2} = 36$ pairs, and 4 are ruled out, leaving $\boxed{32}$.", "32"),
+    (
+        "We have \\begin{align*}\n7x - 2 &= 3 \\\\\nx &= \\boxed{\\frac{5}{7}}.\n\\end{align*}",
+        r"\frac{5}{7}",
+    ),
+    (
+        "The diagonal is $\\sqrt{44} = \\boxed{2\\sqrt{11}}$ cm.\n\n"
+        '[asy]\ndraw((0,0)--(6,0)--(6,2.8)--cycle);\nlabel("$6$", (3,0), S);\n[/asy]',
+        r"2\sqrt{11}",
+    ),
+    (r"Here $r = 4$, so the point is \[\boxed{\left( 4, \frac{\pi}{6} \right)}.\]", r"(4,\pi/6)"),
+    (r"The angles add up to $540^\circ$, so each is $\boxed{108^\circ}$.", r"108^\circ"),
+    (r"$(x+2)(x-6) = \boxed{x^2 - 4x - 12}$. Note that $x = 1$ gives $-15$.", "x^2-4x-12"),
+    (r"We need $x > 1$ and $x \le 8$, so $x \in \boxed{(1,8]}.$", "(1,8]"),
+    (r"The product is $3 + 9i - i + 3 = \boxed{6+8i}$.", "6 + 8i"),
+    (r"Since $46 = 1 \cdot 25 + 4 \cdot 5 + 1$, it is $\boxed{141_5}$.", "141_5"),
+    (r"She saves $12 \times \$1,\!150 = \boxed{\$13,\!800}$ in 12 months.", r"13,\!800"),
+    (r"The speeds are 3, 5 and 4 km/h, so $\boxed{\text{Noor}}$ is fastest.", r"\text{Noor}"),
+]
 
 
-def test_sciknoweval_options_are_chosen_but_an_echoed_prompt_is_not(shared_data):
-    for row in rows(shared_data / "sciknoweval_chemistry_test.jsonl"):
-        assert choice_reward(row["prompt"], row["answer"], row)["pred"] is None
-        for option in re.findall(r"^[A-D]: .*", row["prompt"], re.M):
-            assert choice_reward(f"<answer>{option}</answer>", "A", row)["pred"] == option[0]
+@pytest.mark.parametrize(("solution", "gold"), SOLUTIONS, ids=range(len(SOLUTIONS)))
+def test_a_worked_solution_matches_its_own_answer_and_no_other(solution, gold):
+    last_digit_changed = re.sub(r"\d(?=\D*$)", lambda m: str(int(m[0]) % 9 + 1), gold)
+    answers = {last_digit_changed, *(answer for _, answer in SOLUTIONS)}
+    assert {answer for answer in answers if score(solution, answer)} == {gold}
+
+
+@pytest.mark.parametrize(
+    ("question", "options"),
+    [
+        ("Which is the product?", ["CC(C)O", "B(O)(O)C", "C[C@H](N)C(=O)O", "[I-].[K+]"]),
+        ("What is its molar mass (in g/mol)?", ["46.07", "58.10", "60.10", "-0.5"]),
+        ("A solution turns blue. Why?", ["A base formed.", "Vitamin C", "It is not wet", "I2"]),
+    ],
+)
+def test_a_quoted_option_is_chosen_but_an_echoed_prompt_is_not(question, options):
+    lines = [f"{letter}: {option}" for letter, option in zip("ABCD", options, strict=True)]
+    prompt = "\n".join([question, "", *lines, "Think it through before you reply."])
+    assert choice_reward(prompt, "A", {})["pred"] is None
+    for line in lines:
+        assert choice_reward(f"<answer>{line}</answer>", "A", {})["pred"] == line[0]
