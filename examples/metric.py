@@ -5,10 +5,10 @@ glassloop train quickstart 'metrics.custom=[examples/metric.py:distinct,examples
 
 
 def distinct(trajectory) -> float:
-    """A number for each sample: the share of its tokens that are not repeats."""
+    """Returns one number for the sample: the share of its tokens that are not repeats."""
     return len(set(trajectory.response_ids)) / max(len(trajectory.response_ids), 1)
 
 
 def sure(trajectory):
-    """Or one for each token, which is also split by position: whether the policy was sure."""
+    """Returns whether the policy was sure of each token. Such a metric is split by position too."""
     return trajectory.tokens["entropy"] < 0.5

@@ -1,4 +1,4 @@
-"""A reward: right answers earn 1, less a little for each word.
+"""A reward: a right answer earns 1, and each word costs a little.
 
 glassloop train quickstart reward.name=examples/reward.py:brief
 """

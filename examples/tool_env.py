@@ -17,5 +17,5 @@ def add(a: int, b: int) -> int:
 
 
 def with_tools(row: dict) -> ToolEnv:
-    """Made for each episode, so a tool may be a closure over the row."""
+    """This is called for each episode, so a tool that is defined here can use the row."""
     return ToolEnv(add)

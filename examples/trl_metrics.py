@@ -16,13 +16,13 @@ from glassloop.metrics import compute_metrics
 
 class MonitoredTrainer(GRPOTrainer):
     def _calculate_rewards(self, *args: Any) -> torch.Tensor:
-        self.rewards_by_function = super()._calculate_rewards(*args)  # those of every rank
+        self.rewards_by_function = super()._calculate_rewards(*args)  # gathered from every rank
         return self.rewards_by_function
 
     def _generate_and_score_completions(self, inputs: list[dict[str, Any]]) -> dict[str, Any]:
         batch = super()._generate_and_score_completions(inputs)
         mask = batch["completion_mask"]
-        with torch.no_grad():  # with one update for each batch, TRL keeps no `old` of its own
+        with torch.no_grad():  # with one update for each batch, TRL computes no old log-probs
             logprobs, entropy, _ = self._get_per_token_logps_and_entropies(
                 self.model,
                 torch.cat([batch["prompt_ids"], batch["completion_ids"]], dim=1),
@@ -84,7 +84,7 @@ def main(model: str = "HuggingFaceTB/SmolLM2-135M-Instruct", out: str = "runs/tr
     )
     trainer = MonitoredTrainer(model, names_the_answer, settings, Dataset.from_list(rows))
     trainer.train()
-    trainer.save_state()  # every step's metrics, in trainer_state.json
+    trainer.save_state()  # writes every step's metrics to trainer_state.json
 
 
 if __name__ == "__main__":
