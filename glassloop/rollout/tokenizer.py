@@ -1,6 +1,7 @@
-"""The model's tokenizer and config: problems to ids, and sampled ids to text."""
+"""Loads the model's tokenizer and config, encodes problems, and decodes sampled ids."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache, cached_property
 from os.path import isfile
@@ -8,11 +9,12 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from transformers import AutoConfig, AutoTokenizer, GenerationConfig
+from transformers import AutoConfig, AutoTokenizer, GenerationConfig, PreTrainedConfig
+from transformers.models.auto import CONFIG_MAPPING, tokenization_auto
 
 from glassloop.configs.schema import DataConfig, ModelConfig
 from glassloop.errors import UserError
-from glassloop.rollout.chat import Chat, TemplateFailure
+from glassloop.rollout.chat import ChatTemplate, TemplateFailure
 from glassloop.trajectory import Opening, Problem
 
 
@@ -26,8 +28,17 @@ def context_length(model_config: Any) -> int | None:
     return getattr(model_config.get_text_config(), "max_position_embeddings", None)
 
 
+def needs_remote_code(name: str) -> bool:
+    """Whether the model's files name their own code for a new architecture or for the tokenizer."""
+    with suppress(OSError, ValueError):
+        config, _ = PreTrainedConfig.get_config_dict(name)
+        is_new = "auto_map" in config and config.get("model_type") not in CONFIG_MAPPING
+        return is_new or "auto_map" in tokenization_auto.get_tokenizer_config(name)
+    return False
+
+
 def open_tokenizer(name: str, trust: bool, key: str) -> tuple[Any, Any]:
-    """A model's config and tokenizer. `key` is the setting that names it."""
+    """A model's config and tokenizer. `key` is the setting that names the model, for messages."""
     if name.startswith((".", "/")) and not Path(name).is_dir():
         raise UserError(f"There is no folder {name}. Set {key} to a folder or a hub id.")
     if isfile(f"{name}/adapter_config.json") and not isfile(f"{name}/config.json"):
@@ -36,12 +47,10 @@ def open_tokenizer(name: str, trust: bool, key: str) -> tuple[Any, Any]:
             "result of `glassloop export CHECKPOINT OUT_DIR`."
         )
     try:
-        return (
-            AutoConfig.from_pretrained(name, trust_remote_code=trust),
-            AutoTokenizer.from_pretrained(name, trust_remote_code=trust),
-        )
+        config = AutoConfig.from_pretrained(name, trust_remote_code=trust)
+        return config, AutoTokenizer.from_pretrained(name, trust_remote_code=trust)
     except (OSError, ValueError) as error:
-        if "trust_remote_code" in str(error):
+        if isinstance(error, ValueError) and not trust and needs_remote_code(name):
             raise UserError(
                 f"The model '{name}' needs Python code of its own. If you trust it to run on this "
                 "machine, set model.trust_remote_code=true."
@@ -64,22 +73,19 @@ class ChatTokenizer:
             generation = GenerationConfig.from_pretrained(name)
         except OSError:
             generation = GenerationConfig.from_model_config(self.model_config)
-        # Chat models often end a turn on one id and a document on another.
+        # ChatTemplate models often end a turn on one id and a document on another.
         ends = [self.tokenizer.eos_token_id, *np.ravel([generation.eos_token_id]).tolist()]
         self.stop_ids = tuple(sorted({end for end in ends if end is not None}))
 
     @cached_property
-    def template(self) -> Chat:
-        return Chat(self.tokenizer, self._data.template_args, self.stop_ids)
-
-    def lengths(self, problems: Sequence[Problem]) -> list[int]:
-        return [len(self.opening(problem).ids) for problem in problems]
+    def template(self) -> ChatTemplate:
+        return ChatTemplate(self.tokenizer, self._data.template_args, self.stop_ids)
 
     def decode(self, ids: Sequence[int]) -> str:
         return str(self.tokenizer.decode(ids, clean_up_tokenization_spaces=False))
 
     def response_text(self, ids: list[int]) -> str:
-        """Special tokens stay, since some models mark their reasoning with them; the EOS goes."""
+        """Decode without the final stop token. Other special tokens stay: some mark thinking."""
         return self.decode(ids[:-1] if ids and ids[-1] in self.stop_ids else ids)
 
     def text_offsets(self, ids: list[int]) -> np.ndarray:
@@ -95,7 +101,7 @@ class ChatTokenizer:
         return sizes.cumsum() - sizes
 
     def _count_characters(self, token: int) -> int:
-        """What the token adds to a text; -1 if it holds only part of a character."""
+        """How many characters the token adds to a text, or -1 if it holds only part of one."""
         twice = self.decode([token, token])
         return -1 if "\ufffd" in twice else len(twice) - len(self.decode([token]))
 

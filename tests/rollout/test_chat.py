@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from support.tiny import BOS, END, EOS, configure, make_groups, make_tokenizer
 
 from glassloop.configs.schema import DataConfig, TeacherConfig
-from glassloop.rollout.chat import Chat
+from glassloop.rollout.chat import ChatTemplate
 from glassloop.rollout.data.problems import load_problems
 from glassloop.rollout.off_policy import from_data, is_on_policy
 from glassloop.rollout.tokenizer import ChatTokenizer, Prompt
@@ -30,7 +30,7 @@ SAID = [{"role": "assistant", "content": "a"}]
 
 def chat_of(template):
     tokenizer = make_tokenizer(template)
-    return Chat(tokenizer, {}, (EOS, END)), tokenizer
+    return ChatTemplate(tokenizer, {}, (EOS, END)), tokenizer
 
 
 @given(st.lists(st.tuples(st.text(), st.text(), st.booleans()), min_size=1, max_size=3))
@@ -144,6 +144,21 @@ def test_a_hint_is_the_first_other_success_or_else_the_feedback(chat):
     assert hints(chat, outcomes[:1]) == [shown(feedback)]
     assert hints(chat, outcomes[:1], feedback="never") == [None]
     assert hints(chat, outcomes[:2], feedback="always")[0] == shown(one, feedback)
+
+
+@pytest.mark.parametrize(
+    ("response", "solution"),
+    [
+        ("[THINK]so[/THINK]one", "one"),
+        ("so</think>one", "one"),
+        ("one<think>so</think>Done.", "one\nDone."),
+        ("one\r\nDone.", "one\nDone."),
+        ("<think>so it is one", "two"),  # nothing is left of it, so the next success is shown
+    ],
+)
+def test_a_hint_holds_the_text_that_a_reward_reads(chat, response, solution):
+    outcomes = [(False, "no", None), (True, response, None), (True, "two", None)]
+    assert hints(chat, outcomes)[0] == shown(f"Correct solution:\n{solution}")
 
 
 def test_a_rows_own_context_is_shown(chat):

@@ -9,7 +9,7 @@ from typing import Any
 
 from glassloop.rollout.rewards.code_blocks import find_program
 from glassloop.rollout.rewards.code_tests import Tests, read_tests
-from glassloop.rollout.sandbox import Run, Sandbox
+from glassloop.rollout.sandbox import Sandbox
 from glassloop.text import shortened
 
 HARNESS = Path(__file__).with_name("code_harness.py").read_text()
@@ -35,27 +35,29 @@ def code_reward(
 
 
 def _failures(program: str, tests: Tests, sandbox: Sandbox) -> list[Any]:
-    """What went wrong in each test that was reached: a text, or None."""
-    # A test passes only on a report under this mark, so neither exiting nor printing passes one.
+    """For each test that was reached, the feedback on its failure, or None if it passed."""
+    # Each report starts with this secret mark, so a program cannot pass by exiting or printing.
     mark = secrets.token_hex(16)
     job = {"kind": tests.kind, "cases": tests.cases, "function": tests.function}
     job |= {"stub": tests.stub, "program": program, "mark": mark}
     # Neither the reports nor a long right answer may use up the output limit.
     spare = 1500 * len(tests.cases) + 2 * len(json.dumps(tests.expected, default=repr))
-    run = sandbox.run(HARNESS, json.dumps(job, default=repr), spare_bytes=spare)
-    printed, *parts = run.stdout.split(mark)
+    result = sandbox.run(HARNESS, json.dumps(job, default=repr), spare_bytes=spare)
+    printed, *parts = result.stdout.split(mark)
     failures = []
     for number, part in enumerate(parts[: len(tests.cases)]):
         line, _, following = part.partition("\n")
         try:
             report = json.loads(line)
-        except ValueError:  # cut off by a limit
+        except ValueError:  # a limit has cut the report off
             break
         failure = report.get("error") or _difference(tests, number, report.get("found", printed))
         failures.append(failure and _given(tests, number) + failure)
         printed = following
     if len(failures) < len(tests.cases):
-        failures.append(_given(tests, len(failures)) + _ending(run))
+        ending = f"The program {result.failure or 'exited before the tests were over'}."
+        stderr = shortened(result.stderr.strip(), 600)
+        failures.append(_given(tests, len(failures)) + f"{ending}\n{stderr}".strip())
     return failures
 
 
@@ -64,7 +66,8 @@ def _difference(tests: Tests, number: int, found: str) -> str | None:
         return None
     expected = tests.expected[number]
     if tests.kind == "stdin":
-        same = _same(_words(found), _words(expected), text=True)
+        a, b = ([line.split() for line in text.strip().split("\n")] for text in (found, expected))
+        same = _same(a, b, text=True)
     else:
         expected = json.dumps(expected, default=repr)
         try:
@@ -78,12 +81,8 @@ def _difference(tests: Tests, number: int, found: str) -> str | None:
     return None if same else f"Expected: {_shown(expected)}\nFound: {_shown(found)}"
 
 
-def _words(text: str) -> list[list[str]]:
-    return [line.split() for line in text.strip().split("\n")]
-
-
 def _same(found: Any, expected: Any, text: bool = False) -> bool:
-    """Equal, but for rounding where a decimal is expected. In `text`, words may be decimals."""
+    """Equality that allows rounding where a decimal is expected. With `text`, values are words."""
     if found == expected:
         return True
     if isinstance(found, list) and isinstance(expected, list):
@@ -100,11 +99,6 @@ def _given(tests: Tests, number: int) -> str:
     if tests.kind == "calls":
         return f"Call: {tests.function}({_shown(repr(case)[1:-1])})\n"
     return f"Input: {_shown(case)}\n" if tests.kind == "stdin" else ""
-
-
-def _ending(run: Run) -> str:
-    ending = f"The program {run.failure or 'exited before the tests were over'}."
-    return f"{ending}\n{shortened(run.stderr.strip(), 600)}".strip()
 
 
 def _shown(text: str) -> str:

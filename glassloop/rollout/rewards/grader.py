@@ -7,15 +7,17 @@ import sys
 import threading
 from collections.abc import Sequence
 from concurrent.futures import Future
+from contextlib import AbstractContextManager
+from functools import partial
 from queue import SimpleQueue
-from typing import Any, Self
+from typing import Any
 
 from glassloop.configs.schema import RewardConfig, SandboxConfig
 from glassloop.errors import UserError, did_you_mean
 from glassloop.rollout.rewards.gold import check_gold
-from glassloop.rollout.rewards.process import Launch, RewardProcess
-from glassloop.rollout.rewards.verdicts import with_threshold
-from glassloop.rollout.sandbox import START_LIMIT_S, Sandbox, share_of_cores
+from glassloop.rollout.rewards.grades import with_threshold
+from glassloop.rollout.rewards.process import RewardProcess
+from glassloop.rollout.sandbox.runner import START_LIMIT_S, Sandbox, share_of_cores
 from glassloop.trajectory import Grade, Problem
 
 log = logging.getLogger(__name__)
@@ -23,21 +25,18 @@ log = logging.getLogger(__name__)
 CLOSED = Grade(error="the grader was closed")
 
 
-class Grader:
-    """A pool of reward processes, each fed from one queue by a thread of its own."""
+class Grader(AbstractContextManager["Grader"]):
+    """A pool of reward workers. Each has a thread that feeds it from the shared queue."""
 
     def __init__(self, config: RewardConfig, sandbox: SandboxConfig | None = None) -> None:
         self._config = config
         self._sandbox = sandbox or SandboxConfig()
         specs = [config.name, *config.by_source.values()]
         names = list(dict.fromkeys(name for spec in specs for name in _weights(spec)))
-        self._launch = Launch(
-            names=names,
-            sandbox=Sandbox(self._sandbox) if "code" in names else None,
-            environment={"OMP_NUM_THREADS": "1", **os.environ},
-            folder=os.getcwd(),
-            search_path=[*sys.path, os.getcwd()],
-        )
+        # These are recorded now, since vLLM changes the environment before a worker may restart.
+        folder, env = os.getcwd(), {"OMP_NUM_THREADS": "1", **os.environ}
+        box = Sandbox(self._sandbox) if "code" in names else None
+        self._launch = partial(RewardProcess, names, box, [*sys.path, folder], cwd=folder, env=env)
         self._jobs: SimpleQueue[tuple[Future[Grade], Problem, str] | None] = SimpleQueue()
         self._lock = threading.Lock()  # nothing is queued or started once `_closed` is set
         self._closed = False
@@ -45,7 +44,7 @@ class Grader:
         self._threads: list[threading.Thread] = []
         try:
             for _ in range(config.workers or min(8, share_of_cores())):
-                self._processes.append(RewardProcess(self._launch))
+                self._processes.append(self._launch())
             for slot, process in enumerate(self._processes):
                 process.wait_until_loaded()
                 thread = threading.Thread(target=self._serve, args=[slot], daemon=True)
@@ -56,7 +55,7 @@ class Grader:
             raise
 
     def check(self, problems: Sequence[Problem]) -> None:
-        """Raise UserError unless all can be graded. Give training and validation together."""
+        """Raise UserError unless all rows can be graded. Pass training and validation together."""
         sources = sorted({problem.source for problem in problems})
         for key in self._config.by_source:
             if key not in sources:
@@ -72,9 +71,9 @@ class Grader:
                     check_gold(name, problem)
             except UserError as error:
                 unreadable.append(error)
-                if len(unreadable) > self._config.max_unreadable_answers:
-                    more = "reward.max_unreadable_answers lets a few such rows pass."
-                    raise UserError(f"{unreadable[0]} {more}") from None
+            if len(unreadable) > self._config.max_unreadable_answers:
+                advice = "To let a few such rows pass, raise reward.max_unreadable_answers."
+                raise UserError(f"{unreadable[0]} {advice}")
         if unreadable:
             log.warning(f"{len(unreadable)} rows will count as reward errors. {unreadable[0]}")
 
@@ -92,15 +91,12 @@ class Grader:
         with self._lock:
             self._closed = True
         for process in self._processes:
-            process.kill()
+            process.worker.kill()  # which wakes the thread that is waiting for its grade
             self._jobs.put(None)
         for thread in self._threads:
             thread.join()
         for process in self._processes:
             process.close()
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *exception: Any) -> None:
         self.close()
@@ -120,17 +116,17 @@ class Grader:
                 continue
             try:
                 grade = self._grade(slot, problem, response)
-            except Exception as error:  # a row that cannot be pickled, a failed restart
+            except Exception as error:  # such as a row that cannot be pickled, or a failed restart
                 grade = Grade(error=f"{type(error).__name__}: {error}")
             future.set_result(CLOSED if self._closed and grade.error else grade)
 
     def _grade(self, slot: int, problem: Problem, response: str) -> Grade:
-        if not self._processes[slot].alive:
+        if self._processes[slot].worker.poll() is not None:
             with self._lock:
                 if self._closed:
                     return CLOSED
                 self._processes[slot].close()
-                self._processes[slot] = RewardProcess(self._launch)
+                self._processes[slot] = self._launch()
         arguments = {"response": response, "answer": problem.answer, "row": problem.row}
         weights, timeout_s = self._weights_for(problem), self._config.timeout_s
         memory_mb = self._config.memory_mb or math.inf
