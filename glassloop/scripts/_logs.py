@@ -1,4 +1,4 @@
-"""Any trainer's log as one flat row for each step: wandb's exports, verl's files, TRL's state."""
+"""Reads another trainer's log as one flat row per step: wandb exports, verl files or TRL state."""
 
 import re
 from collections.abc import Iterator
@@ -9,11 +9,11 @@ from typing import Any
 from glassloop.errors import UserError, did_you_mean
 from glassloop.rollout.data.readers import read_rows
 
-# wandb's own step comes last: it counts calls, of which TRL and slime make several in a step.
-STEP_KEYS = (
-    "step", "training/global_step", "train/global_step", "global_step", "rollout/step",
-    "eval/step", "train/step", "_step", "Step",
-)  # fmt: skip
+# The keys that can hold a row's step, best first. The last three count updates or calls to wandb,
+# of which TRL and slime make several per step.
+_TRAINER_STEPS = ("step", "training/global_step", "train/global_step", "global_step")
+_WHOLE_STEPS = (*_TRAINER_STEPS, "rollout/step", "eval/step")
+STEP_KEYS = (*_WHOLE_STEPS, "train/step", "_step", "Step")
 _THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2}(,\d{3})+(\.\d*)?")
 _DECIMAL_COMMA = re.compile(r"[-+]?\d*,\d+([eE][-+]?\d+)?\s*%?")
 
@@ -31,8 +31,8 @@ def read_log(path: Path, run: str | None) -> list[dict[str, float]]:
     step, in_rollouts = 0, any("rollout/step" in row for row in rows)
     for number, row in enumerate(filter(None, rows), 1):
         key = next((key for key in STEP_KEYS if abs(row.get(key, float("nan"))) < 1e15), None)
-        # slime's train/step counts updates, which belong to the rollout before them.
-        if not (in_rollouts and key in (None, "train/step", "_step", "Step")):
+        # In slime's logs, an update's row belongs to the rollout before it.
+        if key in _WHOLE_STEPS or not in_rollouts:
             step = int(row[key]) if key else number
         by_step.setdefault(step, {}).update(row, step=step)
     return [by_step[step] for step in sorted(by_step)]
@@ -44,7 +44,7 @@ def _unpack(row: dict[str, Any]) -> Iterator[dict[str, Any]]:
         for line in (line for line in lines if isinstance(line, dict)):
             step = line.get("step")
             if "loss" in line and isinstance(each, int) and isinstance(step, int) and step > last:
-                # TRL records one device's micro-batch, which is the least that a step can hold.
+                # TRL records only one device's micro-batch size, a lower bound for the step's.
                 samples, last = max(each, 8) * (step - last), step
                 line = {"rollout/num_samples": samples, "rollout/num_groups": samples / 4} | line
             yield line
