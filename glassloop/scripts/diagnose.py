@@ -3,7 +3,6 @@
 import json
 from argparse import ArgumentParser, Namespace
 from collections.abc import Iterable
-from contextlib import suppress
 from pathlib import Path
 
 from glassloop.errors import UserError
@@ -11,7 +10,6 @@ from glassloop.metrics import logbook
 from glassloop.metrics.diagnosis.custom import load_rules, saved_findings
 from glassloop.metrics.diagnosis.doctor import Doctor
 from glassloop.metrics.diagnosis.history import History
-from glassloop.metrics.diagnosis.signals import Row
 from glassloop.scripts._logs import read_log
 from glassloop.text import printable
 
@@ -23,14 +21,14 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print the findings as JSON")
     parser.add_argument("--run", metavar="NAME", help="which run of an export that holds several")
     parser.add_argument(
-        "--rule", action="append", default=[], metavar="FILE.py:NAME", help="one of your own, too"
+        "--rule", action="append", default=[], metavar="FILE.py:NAME", help="also run this rule"
     )
     parser.add_argument(
         "--batch",
         type=int,
         nargs=2,
         metavar=("PROMPTS", "SAMPLES"),
-        help="a step's prompts and the samples of each, where the log does not say",
+        help="the prompts per step and samples per prompt, if the log does not say",
     )
 
 
@@ -38,15 +36,15 @@ def run(args: Namespace) -> None:
     if args.batch and min(args.batch) < 1:
         raise UserError("Both numbers of --batch must be at least 1.")
     path = _find(args.log.expanduser())
-    rows: Iterable[Row]
-    if _is_ours(path):
+    rows: Iterable[logbook.MetricsRow]
+    if ours := logbook.is_ours(path):
         rows, summary = logbook.read_rows(path), False
     else:
         rows = read_log(path, args.run)
         summary = len(rows) == 1
     history = History(summary, args.batch and tuple(args.batch))
     doctor = Doctor(history, load_rules(args.rule)).read(rows)
-    if _is_ours(path):
+    if ours:
         doctor.adopt(saved_findings(path.parent))
     elif len(doctor.unjudged) == len(doctor.rules):
         raise UserError(
@@ -63,14 +61,6 @@ def describe(doctor: Doctor) -> str:
         lacks = (f"\n  {rule}: {reason}" for rule, reason in doctor.unjudged.items())
         parts.append("Not judged:" + "".join(lacks))
     return "\n\n".join(parts)
-
-
-def _is_ours(path: Path) -> bool:
-    """Such a log is streamed, and may be damaged anywhere. Other trainers use its name too."""
-    with suppress(OSError), path.open("rb") as file:
-        start = file.read(200)
-        return path.name == logbook.NAME and (not start or b'"format_version"' in start)
-    return False
 
 
 def _find(path: Path) -> Path:

@@ -92,10 +92,24 @@ def test_an_export_of_several_runs_needs_a_choice(diagnose, tmp_path):
     assert brief(diagnose(path, "--run", "blue")) == [("truncation", 5)]
 
 
-def test_the_reference_run_has_a_straggler_and_an_imbalance(diagnose, shared_data):
-    found = diagnose(shared_data / "reference_summary.json")
-    assert brief(found) == [("straggler", 100), ("imbalance", 100)]
-    assert "8192-token response takes 48 s of a 74 s step" in found["findings"][0]["summary"]
+def test_a_verl_summary_has_a_straggler_and_an_imbalance(diagnose, tmp_path):
+    summary = {
+        "training/global_step": 60,
+        "critic/score/mean": 0.6,
+        "val-core/sums/acc/mean@4": 0.55,
+        "training/rollout_probs_diff_mean": 0.002,
+        "timing_s/step": 50,
+        "timing_s/update_actor": 15,
+        "timing_s/agent_loop/generate_sequences/mean": 3,
+        "timing_s/agent_loop/slowest/generate_sequences": 30,
+        "timing_s/agent_loop/slowest/response_length": 4096,
+        "global_seqlen/mean": 10_000,
+        "global_seqlen/balanced_max": 14_000,
+    }
+    (path := tmp_path / "wandb-summary.json").write_text(json.dumps(summary))
+    found = diagnose(path)
+    assert brief(found) == [("straggler", 60), ("imbalance", 60)]
+    assert "4096-token response takes 30 s of a 50 s step" in found["findings"][0]["summary"]
     assert "mismatch" not in found["unjudged"] and "6 steps" in found["unjudged"]["overfit"]
     assert "gkd/teacher_topk_mass" in found["unjudged"]["topk_too_small"]
 

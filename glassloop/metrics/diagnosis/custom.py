@@ -1,4 +1,4 @@
-"""The user's own rules. They run only where they are named: a run's folder is data, not code."""
+"""The user's own rules. They run only if a config or flag names them, never from a run's folder."""
 
 import json
 from collections.abc import Sequence
@@ -18,7 +18,7 @@ def load_rules(names: Sequence[str]) -> list[Rule]:
     for name in names:
         found = load_callable(name, "metrics.rules", "history")
         if not isinstance(found, Rule):
-            raise UserError(f'{name} is no rule. Put @glassloop.rule("A/KEY") above it.')
+            raise UserError(f'{name} is not a rule. Put @glassloop.rule("A/KEY") above it.')
         if found.name in {other.name for other in (*RULES, *rules)}:
             raise UserError(f"There is already a rule called {found.name}. Rename {name}.")
         rules.append(found)
@@ -26,7 +26,7 @@ def load_rules(names: Sequence[str]) -> list[Rule]:
 
 
 def saved_findings(folder: Path) -> list[Finding]:
-    """What the run's own rules found while it trained."""
+    """What the user's rules found during training, from findings.json."""
     with suppress(OSError, ValueError, KeyError, TypeError):
         saved = json.loads((folder / FINDINGS).read_text())["findings"]
         built_in = {rule.name for rule in RULES}

@@ -9,7 +9,8 @@ from typing import Any
 from glassloop.metrics.diagnosis.finding import Finding, Rule
 from glassloop.metrics.diagnosis.history import History
 from glassloop.metrics.diagnosis.rules import RULES
-from glassloop.metrics.diagnosis.signals import SIGNALS, Row
+from glassloop.metrics.diagnosis.signals import SIGNALS
+from glassloop.metrics.logbook import MetricsRow
 
 log = logging.getLogger(__name__)
 
@@ -30,10 +31,10 @@ class Doctor:
         self._found: dict[tuple[str, str], Finding] = {}
         self._failed: dict[str, str] = {}
         self._steps: set[int] = set()
-        self._cleared: set[str] = set()  # the rules whose findings are withdrawn for good
+        self._withdrawn: set[str] = set()  # the rules whose findings are dropped for good
 
-    def see(self, step: int, row: Row) -> list[Finding]:
-        """The findings that are new, or graver than they were."""
+    def see(self, step: int, row: MetricsRow) -> list[Finding]:
+        """Add a row, and return the findings that are new or have become more severe."""
         self._history.add(step, row)
         self._steps.add(step)
         news = []
@@ -44,27 +45,33 @@ class Doctor:
                     finite = {key: n for key, n in finding.evidence.items() if math.isfinite(n)}
                     finding = replace(finding, rule=rule.name, step=step, evidence=finite)
                     news.append(finding)
-                    if known and known.gravity:  # one fault, dated from its first warning
-                        worse = f"{finding.summary[:-1]} (by step {step})."
+                    if known and known.gravity:  # A fault keeps the step of its first warning.
+                        worse = f"{finding.summary.removesuffix('.')} (by step {step})."
                         finding = replace(finding, step=known.step, summary=worse)
                     self._found[rule.name, finding.subject] = finding
         return news
 
-    def read(self, rows: Iterable[Row]) -> "Doctor":
+    def read(self, rows: Iterable[MetricsRow]) -> "Doctor":
         for row in rows:
             self.see(int(row["step"]), row)
         return self
 
     def adopt(self, findings: Iterable[Finding]) -> "Doctor":
-        """Those of rules that are not at hand."""
+        """Add saved findings, unless their rule is one that this doctor runs itself."""
         names = {rule.name for rule in self.rules}
         self._found |= {(f.rule, f.subject): f for f in findings if f.rule not in names}
         return self
 
     def _judge(self, rule: Rule) -> Iterable[Finding]:
+        if rule.name in self._withdrawn:
+            return ()
         if rule not in self._own:
-            return self._unless_cleared(rule)
-        try:  # a mistake in the user's rule must not silence the others
+            if rule.withdrawn_once and rule.withdrawn_once(self._history):
+                self._withdrawn.add(rule.name)
+                self._found = {key: f for key, f in self._found.items() if f.rule != rule.name}
+                return ()
+            return rule(self._history)
+        try:  # A mistake in the user's rule must not silence the others.
             ready = len(self._steps) >= rule.steps
             return [_plain(finding) for finding in (ready and rule(self._history)) or ()]
         except Exception as error:
@@ -73,20 +80,14 @@ class Doctor:
                 log.warning(f"The rule {rule.name} failed: {self._failed[rule.name]}")
             return ()
 
-    def _unless_cleared(self, rule: Rule) -> Iterable[Finding]:
-        if rule.name not in self._cleared and rule.cleared and rule.cleared(self._history):
-            self._cleared.add(rule.name)
-            self._found = {key: f for key, f in self._found.items() if f.rule != rule.name}
-        return () if rule.name in self._cleared else rule(self._history)
-
     @property
     def findings(self) -> list[Finding]:
-        """The gravest first, and then by step: an early fault is often a later one's cause."""
+        """Sorted by severity and then by step, since an early fault often causes a later one."""
         return sorted(self._found.values(), key=lambda finding: (-finding.gravity, finding.step))
 
     @property
     def unjudged(self) -> dict[str, str]:
-        """What each rule lacks that could not be judged."""
+        """For each rule that could not judge the run, the reason."""
         lacks = dict(self._failed)
         for rule in self.rules:
             if not rule.applies(self._history):
@@ -104,5 +105,5 @@ class Doctor:
 
 
 def _plain(finding: Finding) -> Finding:
-    """numpy's numbers cannot be saved as JSON."""
+    """Turn the evidence into Python floats, since numpy's numbers cannot be saved as JSON."""
     return replace(finding, evidence={key: float(n) for key, n in finding.evidence.items()})

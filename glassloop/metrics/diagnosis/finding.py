@@ -1,13 +1,16 @@
 """What a rule finds, and how a rule is declared."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Literal
 
 from glassloop.metrics.diagnosis.history import History
+from glassloop.metrics.diagnosis.series import Series
 
 Severity = Literal["info", "warning", "critical"]
 SEVERITIES = ("info", "warning", "critical")
+# A label in the evidence is a logged key, and may have one of these endings.
+BEFORE, PER_SAMPLE = " before", " per sample"
 
 
 @dataclass(frozen=True)
@@ -16,8 +19,7 @@ class Finding:
     summary: str
     cause: str
     advice: str
-    # By the log's key: its recent value, and under "KEY before" what it is compared with.
-    evidence: dict[str, float] = field(default_factory=dict)
+    evidence: dict[str, float] = field(default_factory=dict)  # the numbers behind it, by label
     kind: str = ""  # which of the rule's causes
     subject: str = ""  # a category or a source, where each gets its own finding
     rule: str = ""
@@ -40,16 +42,17 @@ class Finding:
 
 
 Judge = Callable[[History], Iterator[Finding]]
+Condition = Callable[[History], bool]
 
 
 @dataclass(frozen=True)
 class Rule:
-    """The judge's name is the rule's id, and its docstring the entry in docs/rules.md."""
+    """The judge function's name is the rule's id, and its docstring goes into docs/rules.md."""
 
     judge: Judge
-    needs: tuple[str, ...]  # any one of these, each being signals with spaces between
-    steps: int  # of a log, before it can judge
-    cleared: Callable[[History], bool] | None = None  # see `withdrawn_once`
+    needs: tuple[str, ...]  # Any one entry suffices. An entry lists signals, separated by spaces.
+    steps: int  # the number of steps that it needs before it can judge
+    withdrawn_once: Condition | None = None  # Once this holds, its findings are dropped for good.
 
     @property
     def name(self) -> str:
@@ -62,16 +65,22 @@ class Rule:
         return any(all(map(history.has, signals.split())) for signals in self.needs)
 
 
-def rule(*needs: str, steps: int = 1) -> Callable[[Judge], Rule]:
+def rule(
+    *needs: str, steps: int = 1, withdrawn_once: Condition | None = None
+) -> Callable[[Judge], Rule]:
     """Declares a generator of findings, with the signals or logged keys that it reads."""
     if not needs or not all(isinstance(need, str) for need in needs):
         raise TypeError('name the keys that it reads, as in @rule("reward/raw_reward")')
-    return lambda judge: Rule(judge, needs, steps)
+    return lambda judge: Rule(judge, needs, steps, withdrawn_once)
 
 
-def withdrawn_once(cleared: Callable[[History], bool]) -> Callable[[Rule], Rule]:
-    """For a rule that has to speak before the run can show it wrong."""
-    return lambda declared: replace(declared, cleared=cleared)
+def evidence_key(label: str) -> str:
+    return label.removesuffix(BEFORE).removesuffix(PER_SAMPLE)
+
+
+def change(series: Series, before: float, now: float) -> dict[str, float]:
+    """Evidence: a series' value now, and the earlier value that it is compared with."""
+    return {series.key: now, series.key + BEFORE: before}
 
 
 def recent(history: History, *names: str, steps: int = 1) -> dict[str, float]:

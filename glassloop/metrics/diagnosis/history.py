@@ -1,27 +1,28 @@
-"""A run's signals so far: all that a rule may look at."""
+"""The series of all of a run's signals so far. Rules read nothing else."""
 
 import math
 from collections import defaultdict
 
 from glassloop.metrics.diagnosis.series import Series, chance
-from glassloop.metrics.diagnosis.signals import Row, read_signals
+from glassloop.metrics.diagnosis.signals import Reading, read_signals
+from glassloop.metrics.logbook import MetricsRow
 
 
 class History:
-    """A `summary` is a log of a single step, for which rules cannot wait to see a fault last."""
+    """A `summary` is a log of a single step, so rules cannot wait for a fault to persist."""
 
     def __init__(self, summary: bool = False, batch: tuple[int, int] | None = None) -> None:
         self.summary, self._batch, self.step = summary, batch, 0
-        self.not_finite: dict[str, str] = {}  # the newest row's such signals, with their keys
-        self.keys: set[str] = set()  # that the user's own rules read, as they are logged
+        self.not_finite: dict[str, str] = {}  # the key of each NaN or infinite signal, at this step
+        self.keys: set[str] = set()  # the logged keys that the user's own rules read
         self._series: defaultdict[str, Series] = defaultdict(Series)
 
-    def add(self, step: int, row: Row) -> None:
+    def add(self, step: int, row: MetricsRow) -> None:
         self.step, self.not_finite = step, {}
-        as_logged = [(key, key, row[key], 1) for key in self.keys if key in row]
-        for name, key, value, trials in [*read_signals(row, self._batch), *as_logged]:
+        as_logged = [(key, Reading(key, row[key]), 1) for key in self.keys if key in row]
+        for name, (key, value, origin), trials in [*read_signals(row, self._batch), *as_logged]:
             if math.isfinite(value) and trials > 0:
-                self._series[name].key = key
+                self._series[name].key, self._series[name].origin = key, origin
                 self._series[name].add(step, value, trials)
             else:
                 self.not_finite[name] = key
@@ -44,12 +45,12 @@ class History:
         return 1 if self.summary else steps
 
     def rules_out(self, seen: Series, rate: float) -> bool:
-        """Whether a healthy `rate` cannot explain it. A look at every step needs a higher bar."""
+        """Whether `seen` is too far from a healthy `rate`. Testing each step needs a higher bar."""
         return chance(seen, rate) < (0.05 if self.summary else 0.002)
 
     @property
     def learns_from_rewards(self) -> bool:
-        """A log without that weight is taken for pure distillation if it has a teacher."""
+        """If a log has a teacher but no policy weight, assume that it is pure distillation."""
         taught = self.has("hinted") or self.has("distilled")
         return bool(self.latest("policy_weight", not taught))
 

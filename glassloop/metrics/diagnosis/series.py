@@ -1,25 +1,30 @@
-"""One metric over the steps, and whether what it shows could be sampling noise."""
+"""One metric's values over the steps, and tests of whether a change could be sampling noise."""
 
 import math
 from bisect import bisect_left, bisect_right
 from dataclasses import dataclass, field
 from statistics import median
+from typing import Literal
+
+# How a value relates to its key in the log: it is that value, 1 minus it, or inferred from it.
+Origin = Literal["logged", "complement", "derived", "upper_bound"]
 
 
 @dataclass
 class Series:
-    """Empty, it is false. `trials` is the number of independent draws behind each value."""
+    """`trials` is the number of independent draws behind each value. An empty series is false."""
 
-    key: str = ""  # as the log has it
+    key: str = ""  # its key in the log
     steps: list[int] = field(default_factory=list)
     values: list[float] = field(default_factory=list)
     trials: list[float] = field(default_factory=list)
+    origin: Origin = "logged"
 
     def __len__(self) -> int:
         return len(self.steps)
 
     def __getitem__(self, at: slice) -> "Series":
-        return Series(self.key, self.steps[at], self.values[at], self.trials[at])
+        return Series(self.key, self.steps[at], self.values[at], self.trials[at], self.origin)
 
     def add(self, step: int, value: float, trials: float) -> None:
         if self.steps[-1:] == [step]:
@@ -44,25 +49,25 @@ class Series:
         return self[bisect_left(self.steps, first) : bisect_right(self.steps, last)]
 
     def holding(self, trials: int) -> "Series":
-        """The fewest last steps, of three or more, that hold so many trials."""
+        """The last three steps, or as many more as it takes to hold this many trials."""
         size = 3
         while size < len(self) and sum(self.trials[-size:]) < trials:
             size += 1
         return self[-size:]
 
     def ends(self, size: int = 5) -> tuple["Series", "Series"]:
-        """The first and the last steps, which do not overlap."""
+        """The first and the last `size` steps, or fewer if they would overlap."""
         size = min(size, len(self) // 2)
         return self[:size], self[len(self) - size :]
 
     def best(self, size: int) -> "Series":
-        """The highest of some fifty windows, spread over the whole series."""
+        """The window of `size` steps with the highest sum, among about fifty that are tried."""
         starts = range(0, max(len(self) - size, 0) + 1, max(1, len(self) // 50))
         return self[(at := max(starts, key=lambda i: sum(self.values[i : i + size]))) : at + size]
 
 
 def chance(seen: Series, rate: float) -> float:
-    """That a true share of `rate` strays as far as `seen` did, on that side: a binomial tail."""
+    """The one-sided binomial p-value of the share in `seen`, if the true share is `rate`."""
     n = max(1, min(round(sum(seen.trials)), 500))
     hits = round(min(max(seen.mean, 0), 1) * n)
     tail = range(hits, n + 1) if seen.mean > rate else range(hits + 1)
@@ -79,7 +84,7 @@ def noise(before: Series, after: Series) -> float:
 
 
 def shift(before: Series, after: Series, share: bool = False) -> float:
-    """The change in standard errors. A `share` has at least the noise of coin tosses."""
+    """The change of the mean, in standard errors. A `share` has at least binomial noise."""
     error, change = noise(before, after), after.mean - before.mean
     if share and all(0 <= value <= 1 for value in before.values + after.values):
         n, m = sum(before.trials), sum(after.trials)
@@ -90,5 +95,5 @@ def shift(before: Series, after: Series, share: bool = False) -> float:
 
 
 def may_have_risen(series: Series) -> bool:
-    """A lenient test, for rules that a rising reward excuses."""
+    """A lenient test for a rise, used by rules that stay silent while the reward improves."""
     return len(series) >= 6 and shift(*series.ends()) > 1

@@ -1,9 +1,11 @@
-"""What the rules read, and its keys in glassloop's, verl's, slime's and TRL's logs."""
+"""The signals that rules read, and their keys in glassloop's, verl's, slime's and TRL's logs."""
 
 import re
 from collections.abc import Iterator, Mapping
+from typing import NamedTuple
 
-Row = Mapping[str, float]
+from glassloop.metrics.diagnosis.series import Origin
+from glassloop.metrics.logbook import MetricsRow
 
 _REWARD = "reward/raw_reward rollout/raw_reward critic/score/mean critic/rewards/mean reward"
 _MISMATCH = "train_inference_mismatch/"
@@ -11,7 +13,7 @@ _MISMATCH = "train_inference_mismatch/"
 SIGNALS = {
     name: keys.split()
     for name, keys in {
-        # Refills choose which groups are trained on, so only all that was sampled shows progress.
+        # Dynamic sampling selects the trained groups, so progress shows only over all samples.
         "reward": f"rollout/sampled_raw_reward {_REWARD}",
         "success": f"rollout/sampled_raw_reward reward/accuracy {_REWARD}",
         "signal": "reward/signal_group_frac",
@@ -35,6 +37,7 @@ SIGNALS = {
         "logprob_gap": f"{_MISMATCH}fresh_logprob_abs_diff "
         f"{_MISMATCH}train_rollout_logprob_abs_diff train_rollout_logprob_abs_diff "
         "sampling/sampling_logp_difference/mean",
+        "fresh_gap": f"{_MISMATCH}fresh_logprob_abs_diff",
         "rounding_noise": f"{_MISMATCH}rounding_noise",
         "survival": "optimization/update_survival",
         "prob_gap": "training/rollout_probs_diff_mean",
@@ -75,8 +78,8 @@ SIGNALS = {
         "solved_groups": "self_distillation/success_group_fraction",
     }.items()
 }
-OF_GROUPS = ("signal", "hinted")  # the others are means over samples
-COUNTS = ("errors", "timeouts", "unjudged")  # read as shares of the samples
+OF_GROUPS = ("signal", "hinted")  # Each group is one trial of these.
+COUNTS = ("errors", "timeouts", "unjudged")  # These are read as shares of the samples.
 ASSUMED_GROUPS, ASSUMED_GROUP_SIZE, ASSUMED_HELD_OUT = 16, 8, 200
 
 _CATEGORY = re.compile(r"reward/([^/]+)/accuracy")
@@ -87,34 +90,40 @@ _NO_SCORE = re.compile(  # TRL's and slime's other keys under eval/
 )
 
 
+class Reading(NamedTuple):
+    key: str  # the logged key that it comes from
+    value: float
+    origin: Origin = "logged"
+
+
 def read_signals(
-    row: Row, batch: tuple[int, int] | None
-) -> Iterator[tuple[str, str, float, float]]:
-    """Each signal's name, key, value and trials. `batch` is the groups, and the size of each."""
+    row: MetricsRow, batch: tuple[int, int] | None
+) -> Iterator[tuple[str, Reading, float]]:
+    """Each signal's name, reading and trials. `batch` is the number of groups and their size."""
     groups, samples = _batch(row, batch)
     # A group's samples are far from independent, so it counts as two trials at most.
     trials = min(samples, 2 * groups)
     found = {}
     for name, keys in SIGNALS.items():
         if key := next((k for key in keys for k in (key, f"train/{key}") if k in row), None):
-            found[name] = key, row[key] / (samples if name in COUNTS else 1)
-    if "carried" in found and "fresh" not in found.get("logprob_gap", ("fresh", 0))[0]:
-        del found["logprob_gap"]  # a step with no fresh token says nothing about the engine
+            found[name] = Reading(key, row[key] / (samples if name in COUNTS else 1))
+    if "carried" in found and "fresh_gap" not in found:
+        found.pop("logprob_gap", None)  # A step with no fresh token says nothing about the engine.
     if "signal" not in found and (signal := _signal_share(row, found, batch)):
         found["signal"] = signal
     if "hinted" not in found and (empty := "self_distillation/empty_target_batch") in row:
-        found["hinted"] = empty, 1 - row[empty]
-    for name, (key, value) in found.items():
-        yield name, key, value, groups if name in OF_GROUPS else trials
+        found["hinted"] = Reading(empty, 1 - row[empty], "complement")
+    for name, reading in found.items():
+        yield name, reading, groups if name in OF_GROUPS else trials
     for key in row:
         if key.endswith("/accuracy") and (match := _CATEGORY.fullmatch(key)):
             share = row.get(f"reward/{match[1]}/count_frac", 0) or 0.25
-            yield f"category:{match[1]}", key, row[key], share * trials
+            yield f"category:{match[1]}", Reading(key, row[key]), share * trials
         elif key.startswith(("val", "eval")):
             yield from _held_out(row, key)
 
 
-def _batch(row: Row, given: tuple[int, int] | None) -> tuple[float, float]:
+def _batch(row: MetricsRow, given: tuple[int, int] | None) -> tuple[float, float]:
     if given:
         return given[0], given[0] * given[1]
     samples = row.get("rollout/num_samples", 0)
@@ -128,35 +137,37 @@ def _batch(row: Row, given: tuple[int, int] | None) -> tuple[float, float]:
 
 
 def _signal_share(
-    row: Row, found: Mapping[str, tuple[str, float]], batch: tuple[int, int] | None
-) -> tuple[str, float] | None:
-    """The share of groups with a signal, or an upper bound, from what other trainers log."""
+    row: MetricsRow, found: Mapping[str, Reading], batch: tuple[int, int] | None
+) -> Reading | None:
+    """Infer the share of groups whose rewards differ from what other trainers log."""
     for key in ("frac_reward_zero_std", "train/frac_reward_zero_std"):
         if key in row:
-            return key, 1 - row[key]
+            return Reading(key, 1 - row[key], "complement")
     if "all_wrong" in found and "all_right" in found:
-        return found["all_wrong"][0], 1 - found["all_wrong"][1] - found["all_right"][1]
+        wrong, right = found["all_wrong"], found["all_right"]
+        return Reading(wrong.key, 1 - wrong.value - right.value, "derived")
     if row.get("critic/advantages/max") == 0 == row.get("critic/advantages/min"):
-        return "critic/advantages/max", 0
+        return Reading("critic/advantages/max", 0, "derived")
     flat = {key: n for key, n in row.items() if key.startswith("rollout/zero_std/count_")}
     if flat and batch:
-        return "rollout/zero_std/count_*", max(0, 1 - sum(flat.values()) / batch[0])
+        share = max(0, 1 - sum(flat.values()) / batch[0])
+        return Reading("rollout/zero_std/count_*", share, "derived")
     levels = {key.rpartition("_")[2] for key in flat}
     levels |= {str(row[key]) for key in ("critic/score/min", "critic/score/max") if key in row}
     if levels and levels <= {"0", "1", "0.0", "1.0"} and "reward" in found:
-        # Each group with a signal holds a sample of the rarer outcome, and few have over 16.
-        key, mean = found["reward"]
-        return key, max(0, min(1, (batch[1] if batch else 16) * min(mean, 1 - mean)))
+        # Each such group holds a sample of the rarer outcome, and few groups have over 16 samples.
+        (key, mean, _), size = found["reward"], batch[1] if batch else 16
+        return Reading(key, max(0, min(1, size * min(mean, 1 - mean))), "upper_bound")
     return None
 
 
-def _held_out(row: Row, key: str) -> Iterator[tuple[str, str, float, float]]:
+def _held_out(row: MetricsRow, key: str) -> Iterator[tuple[str, Reading, float]]:
     if match := _HELD_OUT.fullmatch(key):
         section, subset, variable = match.groups()
         trials = max(1, row.get(f"val-aux/{subset}/prompts", ASSUMED_HELD_OUT))
         if section == "core":
-            yield f"held_out:{subset}", key, row[key], trials
+            yield f"held_out:{subset}", Reading(key, row[key]), trials
         elif variable == "acc":
-            yield f"held_out_category:{subset}", key, row[key], trials
+            yield f"held_out_category:{subset}", Reading(key, row[key]), trials
     elif _OTHERS_HELD_OUT.fullmatch(key) and not _NO_SCORE.fullmatch(key):
-        yield f"held_out:{key.rpartition('/')[2]}", key, row[key], ASSUMED_HELD_OUT
+        yield f"held_out:{key.rpartition('/')[2]}", Reading(key, row[key]), ASSUMED_HELD_OUT

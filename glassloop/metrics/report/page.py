@@ -13,7 +13,7 @@ from glassloop.files import replace_text
 from glassloop.metrics import logbook
 from glassloop.metrics.diagnosis.custom import saved_findings
 from glassloop.metrics.diagnosis.doctor import Doctor
-from glassloop.metrics.diagnosis.finding import Finding
+from glassloop.metrics.diagnosis.finding import Finding, evidence_key
 from glassloop.metrics.report.charts import SECTIONS, lay_out
 from glassloop.metrics.report.curves import Curves
 from glassloop.metrics.report.samples import choose_samples
@@ -25,7 +25,7 @@ SCRIPTS = ("shared.js", "charts.js", "browser.js")
 
 
 def write_report(folders: Sequence[Path]) -> Path:
-    """Of all these runs, in the first one's folder."""
+    """Write one report of all these runs, into the first run's folder."""
     names = [folder.resolve().name for folder in folders]
     if len(set(names)) < len(names):
         names = [str(folder) for folder in folders]
@@ -41,7 +41,7 @@ def write_report(folders: Sequence[Path]) -> Path:
         runs=runs,
         sections={name: [c for c in charts if c["section"] == name] for name in SECTIONS},
         style=(own / "page.css").read_text("utf-8"),
-        data=data.replace("<", "\\u003c"),  # so that no text can end the element
+        data=data.replace("<", "\\u003c"),  # No text may close the script element.
         scripts=[library.replace("</script", "<\\/script")]
         + [(own / name).read_text("utf-8") for name in SCRIPTS],
     )
@@ -74,7 +74,7 @@ def _read(folder: Path, name: str, runs: int) -> dict[str, Any]:
 def _shown(finding: Finding, curves: dict[str, Any]) -> dict[str, Any]:
     evidence = []
     for name, value in finding.evidence.items():
-        key = name.removesuffix(" before").removesuffix(" per sample")
+        key = evidence_key(name)
         curve = key if key in curves else None
         evidence.append({"name": printable(name), "value": f"{value:.4g}", "curve": curve})
     texts = ("rule", "severity", "summary", "cause", "advice")

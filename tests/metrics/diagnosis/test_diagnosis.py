@@ -20,6 +20,7 @@ from glassloop.metrics.diagnosis.signals import SIGNALS
 
 SLOWEST = "timing_s/agent_loop/slowest/generate_sequences"
 HINTED = "self_distillation/reprompt_sample_fraction"
+UNHINTED = "self_distillation/empty_target_batch"
 NOISE, SURVIVAL = "train_inference_mismatch/rounding_noise", "optimization/update_survival"
 PROB_GAP = "training/rollout_probs_diff_mean"
 TAUGHT = {"optimization/distill_loss": 1, "optimization/policy_weight": 0}
@@ -206,6 +207,22 @@ def test_rounding_is_withdrawn_when_a_run_starts_to_learn():
     rows = changed(rows, 1, {SURVIVAL: 0.1})
     assert "rounding" in {finding.rule for finding in findings(rows[:25])}
     assert "rounding" not in {finding.rule for finding in findings(rows)}
+
+
+@pytest.mark.parametrize(
+    ("row", "start", "evidence"),
+    [
+        ({"reward/signal_group_frac": 0.02}, "2%", {"reward/signal_group_frac": 0.02}),
+        ({"frac_reward_zero_std": 0.98}, "2%", {"groups with a signal": 0.02}),
+        ({"reward": 0.0025, "critic/score/max": 1.0}, "At most 4%", {"groups with a signal": 0.04}),
+        ({HINTED: 0.02}, "The teacher has a hint for 2%", {HINTED: 0.02}),
+        ({UNHINTED: 0.98}, "The teacher has a hint for 2%", {UNHINTED: 0.98}),
+    ],
+)
+def test_evidence_shows_a_key_only_with_its_logged_value(row, start, evidence):
+    (found,) = findings([row | {"step": step} for step in (1, 2)])
+    assert found.summary.startswith(start)
+    assert {label: found.evidence[label] for label in evidence} == pytest.approx(evidence)
 
 
 def test_the_statistics_match_figures_worked_by_hand():

@@ -1,5 +1,6 @@
-"""To add a rule, declare it with `@rule` and list it here."""
+"""To add a rule, declare it with `@rule` in one of these modules."""
 
+from glassloop.metrics.diagnosis.finding import Rule
 from glassloop.metrics.diagnosis.rules import (
     distillation,
     load,
@@ -11,21 +12,5 @@ from glassloop.metrics.diagnosis.rules import (
     validation,
 )
 
-RULES = [
-    rewards.no_signal,
-    rewards.reward_errors,
-    mismatch.mismatch,
-    responses.truncation,
-    responses.repetition,
-    responses.length_bias,
-    load.straggler,
-    load.imbalance,
-    policy.entropy_collapse,
-    policy.instability,
-    validation.category_regression,
-    validation.overfit,
-    distillation.teacher_gap,
-    distillation.topk_too_small,
-    distillation.no_distill_targets,
-    precision.rounding,
-]
+_MODULES = (rewards, mismatch, responses, load, policy, validation, distillation, precision)
+RULES = [found for module in _MODULES for found in vars(module).values() if isinstance(found, Rule)]

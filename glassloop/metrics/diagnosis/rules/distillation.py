@@ -1,8 +1,8 @@
-"""Whether the student has something to learn from its teacher, and does."""
+"""Whether the student has something to learn from its teacher, and is learning it."""
 
 from collections.abc import Iterator
 
-from glassloop.metrics.diagnosis.finding import Finding, recent, rule
+from glassloop.metrics.diagnosis.finding import Finding, change, recent, rule
 from glassloop.metrics.diagnosis.history import History
 from glassloop.metrics.diagnosis.rules.rewards import ENOUGH_GROUPS, scarce
 from glassloop.metrics.diagnosis.series import Series, noise, shift
@@ -10,9 +10,9 @@ from glassloop.metrics.diagnosis.series import Series, noise, shift
 
 @rule("divergence", "teacher_gap", "overlap", steps=6)
 def teacher_gap(history: History) -> Iterator[Finding]:
-    """The divergence or the gap has grown by 30%, or the overlap lost 10 points. Or after 20
-    steps the divergence has clearly not fallen by a tenth. A self-distilling teacher moves with
-    the student, and is not judged."""
+    """The student is not approaching its teacher. Either the divergence or the log-prob gap has
+    grown by 30%, or the top-k overlap has lost 10 points; or, after 20 steps, the divergence has
+    clearly fallen by less than a tenth. Self-distillation is exempt, since its teacher moves."""
     if not history.learns_from_teacher or history.has("hinted"):
         return
     for name in ("divergence", "teacher_gap", "overlap"):
@@ -24,7 +24,7 @@ def teacher_gap(history: History) -> Iterator[Finding]:
                 f"{before.mean:.3g} to {after.mean:.3g}.",
                 "The reward pulls against the teacher, or the steps are too large.",
                 "Raise objective.distill_weight over objective.policy_weight, or lower train.lr.",
-                {after.key: after.mean, f"{after.key} before": before.mean},
+                change(after, before.mean, after.mean),
                 "widens",
             )
     distance = history["divergence"] or history["teacher_gap"]
@@ -39,8 +39,7 @@ def teacher_gap(history: History) -> Iterator[Finding]:
                 "The steps are too small, or the teacher is too unlike the student to follow.",
                 "Raise train.lr, choose a nearer teacher.model, or start on its own completions "
                 "with a lower objective.on_policy_fraction.",
-                {after.key: after.mean, f"{after.key} before": before.mean}
-                | recent(history, "overlap", steps=5),
+                change(after, before.mean, after.mean) | recent(history, "overlap", steps=5),
                 "stalls",
             )
 
@@ -54,7 +53,7 @@ def _is_wider(name: str, before: Series, after: Series) -> bool:
 
 @rule("top_mass")
 def topk_too_small(history: History) -> Iterator[Finding]:
-    """For three steps, the loss's k tokens hold under 85% of the teacher's probability."""
+    """The loss's top k tokens have held under 85% of the teacher's probability for three steps."""
     seen = history["top_mass"][-3:]
     cut = history.latest("top_k", 1) and history.learns_from_teacher
     if cut and len(seen) >= history.lasting(3) and max(seen.values) < 0.85:
@@ -63,15 +62,16 @@ def topk_too_small(history: History) -> Iterator[Finding]:
             f"The loss sees {seen.mean:.0%} of the teacher's probability.",
             "The teacher spreads it over more tokens than objective.top_k keeps.",
             "Raise objective.top_k, or unset it with a local teacher. objective.top_k_tail=true at "
-            "least keeps the rest's total.",
+            "least keeps the total probability of the other tokens.",
             recent(history, "top_mass", "top_k", steps=3),
         )
 
 
 @rule("hinted", "distilled skipped")
 def no_distill_targets(history: History) -> Iterator[Finding]:
-    """In self-distillation, 10% or fewer of the last 48 groups' samples have a hint; critical if
-    none has. Or three steps of any distillation had no gradient."""
+    """There is next to nothing to distil. In self-distillation, at most 10% of the samples in the
+    last 48 groups have a hint (critical if none has). In other distillation, three steps in a row
+    had an update with no gradient (critical)."""
     skipped = history["skipped"][-3:]
     if history["hinted"] and (seen := scarce(history, history["hinted"])):
         yield Finding(
@@ -80,7 +80,7 @@ def no_distill_targets(history: History) -> Iterator[Finding]:
             "Groups seldom hold a correct answer to show, and the reward gives no feedback.",
             "Raise rollout.samples_per_prompt, add easier rows or a privileged_context column, or "
             "return feedback from the reward and set teacher.feedback=always.",
-            {seen.key: seen.mean if "reprompt" in seen.key else 1 - seen.mean}
+            {seen.key: 1 - seen.mean if seen.origin == "complement" else seen.mean}
             | recent(history, "solved_groups", "reward", steps=len(seen)),
             "no_hints",
         )

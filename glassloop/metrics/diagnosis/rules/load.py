@@ -16,10 +16,10 @@ def _at(history: History, name: str, step: int) -> float:
 
 @rule("slowest_s usual_s step_s", "longest length")
 def straggler(history: History) -> Iterator[Finding]:
-    """In two of the last 5 steps, one response takes five times the mean, and 30% of the step
-    goes in waiting for it. Without such timings: one is ten times the mean length (`info`,
-    unless generation is known to take half the step)."""
-    if history.has("carried"):  # there, a slow response spans steps and holds nothing up
+    """In two of the last 5 steps, one response took five times the mean, and 30% of the step was
+    spent waiting for it. In a log without such timings, one response is ten times the mean length;
+    that is only `info`, unless generation is known to take half the step."""
+    if history.has("carried"):  # With partial rollouts, a slow response holds nothing up.
         return
     timed = all(map(history.has, ("slowest_s", "usual_s", "step_s")))
 
@@ -62,8 +62,8 @@ def straggler(history: History) -> Iterator[Finding]:
 
 @rule("fullest_rank mean_rank")
 def imbalance(history: History) -> Iterator[Finding]:
-    """Over three to five steps, the fullest rank trains on a quarter more tokens than the mean.
-    Only `info` if that costs under 5% of a step."""
+    """Over the last three to five steps, the busiest rank trained on 25% more tokens than the
+    average rank. It is only `info` if that costs under 5% of a step."""
     fullest, mean = history["fullest_rank"][-5:], history["mean_rank"][-5:]
     ratios = [
         most / usual for most, usual in zip(fullest.values, mean.values, strict=False) if usual

@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator
 
-from glassloop.metrics.diagnosis.finding import Finding, Severity, recent, rule
+from glassloop.metrics.diagnosis.finding import Finding, Severity, change, recent, rule
 from glassloop.metrics.diagnosis.history import History
 from glassloop.metrics.diagnosis.series import Series
 
-# The signed KL shows top_p and top_k, which are one-sided.
+# top_p and top_k shift log-probs in one direction only, which the signed KL shows best.
 LIMITS = {"prob_gap": 0.01, "logprob_gap": 0.1, "mismatch_kl": 0.01, "mismatch_k3": 0.005}
 # Those limits suit a rounding noise of up to this much, in log-prob. They grow with a larger one.
 USUAL_NOISE = 0.012
@@ -22,11 +22,11 @@ _CAUSES = {
         f"Set {_SETTINGS} from rollout.engine_args. Both sides must use one temperature.",
     ),
     "unknown": (
-        "Stale weights or sampling settings. Only a log from the first step can tell which.",
+        "It is stale weights or sampling settings. Only a log that has step 1 can tell which.",
         f"If step 1 has the gap too, set {_SETTINGS}. Otherwise check the weight sync.",
     ),
     "weights": (
-        "A few samples own the gradient: small gaps multiply over a response, or tokens are old.",
+        "A few samples dominate the gradient: gaps multiply over a response, or tokens are old.",
         "Set objective.importance=token, and lower rollout.max_staleness or train.lr.",
     ),
 }
@@ -34,12 +34,13 @@ _CAUSES = {
 
 @rule("logprob_gap", *LIMITS, "effective_size", "weight")
 def mismatch(history: History) -> Iterator[Finding]:
-    """For two steps, engine and trainer differ by 0.01 in probability, 0.1 in log-prob, 0.01 in KL
-    or 0.005 in k3, or by 0.001 nearly all to one side. Those limits follow the run's [rounding
-    noise](precision.md#mismatch). A gap from step 1 means sampling settings. One that comes later
-    means stale weights (critical), as does ten times the first gap, or 2.5 times the noise for
-    three steps. Also an effective sample size under 0.3, or a mean weight outside 0.5 to 2
-    (critical). With carry-over, only fresh tokens count."""
+    """The sampling engine and the trainer disagree. For two steps they differ by 0.01 in
+    probability, 0.1 in log-prob, 0.01 in KL or 0.005 in the k3 KL, or by 0.001 nearly always in one
+    direction. These limits scale with the run's [rounding noise](precision.md#mismatch). A gap
+    that is there from step 1 points to sampling settings. Stale weights (critical) show as a gap
+    that appears later, grows tenfold, or stays at 2.5 times the noise for three steps. It is also
+    critical if the effective sample size is under 0.3, or the mean importance weight is outside
+    0.5 to 2. With `rollout.carry_over`, only tokens from the current weights count."""
     steps = history.lasting(2)
     names = ["logprob_gap"] if history.has("carried") else list(filter(history.has, LIMITS))
     gaps = {name: history[name] for name in names if history[name]}
@@ -65,7 +66,7 @@ def mismatch(history: History) -> Iterator[Finding]:
         summary = f"The engine and the trainer disagree: {gap.key.split('/')[-1]} is {gap.last:.2g}"
         summary += f", from {gap.values[0]:.2g} at step {gap.steps[0]}." if len(gap) > 1 else "."
         severity: Severity = "critical" if skewed or kind == "stale" else "warning"
-        evidence = {gap.key: gap.last, f"{gap.key} before": gap.values[0]} | evidence
+        evidence = change(gap, gap.values[0], gap.last) | evidence
         yield Finding(severity, summary, *_CAUSES[kind], evidence, kind)
     elif skewed:
         summary = "The importance weights are far from 1."
@@ -73,20 +74,20 @@ def mismatch(history: History) -> Iterator[Finding]:
 
 
 def _noises(history: History) -> tuple[float | None, float | None]:
-    """At first, and now. A step has few tokens, so steps are pooled unless it has just risen."""
+    """The rounding noise at first and now. Steps are pooled, unless the noise has just risen."""
     noise = history["rounding_noise"]
     return (noise[:3].mean, max(noise[-10:].mean, noise[-2:].mean)) if noise else (None, None)
 
 
 def _noise_growth(history: History) -> float:
-    """As a policy grows sure its noise falls, but a few unlikely tokens keep their large errors."""
+    """The noise now over that at first. It has a floor, as unlikely tokens keep large errors."""
     first, now = _noises(history)
     return max(now / first, 1 / 3) if first and now is not None else 1.0
 
 
 def _limit(name: str, gap: Series, noise: float | None) -> float:
     limit, first = LIMITS[name], abs(gap.values[0])
-    if noise is None:  # as in other trainers' logs. A first gap that 16 bits explain stands in.
+    if noise is None:  # Other trainers log no noise, so a small first gap is taken for it.
         return max(limit, 3 * first) if first < 2 * limit else limit
     if name == "logprob_gap":
         return max(4 * noise, limit / 5)
@@ -99,7 +100,7 @@ def _is_over(gap: Series, limit: float, steps: int) -> bool:
 
 
 def _has_drifted(history: History) -> bool:
-    """A stale engine stays under every limit for long, but far above where it began."""
+    """Whether the gap is far above its start. A stale engine can stay under the limits for long."""
     gap, (_, noise) = history["logprob_gap"], _noises(history)
     if len(gap) < 3:
         return False
@@ -110,7 +111,7 @@ def _has_drifted(history: History) -> bool:
 
 
 def _is_one_sided(history: History, steps: int, first: bool = False) -> bool:
-    """Rounding errs both ways. An engine that drops the tail raises every token's log-prob."""
+    """Rounding errs both ways, but an engine that drops unlikely tokens raises every log-prob."""
     at = slice(steps) if first else slice(-steps, None)
     signed, size = history["mismatch_kl"][at], history["logprob_gap"][at]
     if len(signed) < steps or signed.steps != size.steps:

@@ -1,8 +1,8 @@
-"""Whether the updates are tearing the policy."""
+"""Whether the updates are damaging the policy."""
 
 from collections.abc import Iterator
 
-from glassloop.metrics.diagnosis.finding import Finding, recent, rule
+from glassloop.metrics.diagnosis.finding import Finding, change, recent, rule
 from glassloop.metrics.diagnosis.history import History
 from glassloop.metrics.diagnosis.rules.responses import runaways_dominate
 from glassloop.metrics.diagnosis.series import may_have_risen, shift
@@ -12,8 +12,9 @@ _GENTLER = "Lower train.lr, or set train.warmup_steps. Deal with any mismatch fi
 
 @rule("entropy success", steps=6)
 def entropy_collapse(history: History) -> Iterator[Finding]:
-    """For three steps the entropy is under a quarter of its start, while accuracy has not risen
-    and is under 90%. Under a tenth after a rise that has stopped, it is `info`."""
+    """The entropy has been under a quarter of its starting value for three steps, while accuracy
+    has not risen and is under 90%. If accuracy rose and then levelled off, an entropy under a tenth
+    of its starting value gives `info`."""
     entropy, success = history["entropy"], history["success"]
     if min(len(entropy), len(success)) < 6 or not history.learns_from_rewards:
         return
@@ -31,26 +32,21 @@ def entropy_collapse(history: History) -> Iterator[Finding]:
         "The policy has stopped exploring, so it cannot find better answers.",
         "Raise objective.entropy_coef, objective.clip_high or objective.kl_coef, "
         "or lower train.lr.",
-        {
-            now.key: now.mean,
-            f"{now.key} before": start,
-            after.key: after.mean,
-            f"{after.key} before": before.mean,
-        },
+        change(now, start, now.mean) | change(after, before.mean, after.mean),
     )
 
 
 @rule("grad_norm", "loss", "reward", "nonfinite")
 def instability(history: History) -> Iterator[Finding]:
-    """A gradient or loss is not finite, or the reward loses half its best (both critical). Or the
-    gradient's norm is ten times its usual size twice in 10 steps, or a hundred times once; or an
-    update's KL is over 0.5 in two of three steps."""
+    """It is critical if a gradient or the loss is not finite, or if the reward falls to half its
+    best. It is a warning if the gradient norm is ten times its usual size twice in 10 steps, or a
+    hundred times once, or if the update's KL is over 0.5 in two of three steps."""
     broken = [key for name, key in history.not_finite.items() if name in ("grad_norm", "loss")]
     if broken or history.latest("nonfinite"):
         yield Finding(
             "critical",
             "A gradient or the loss was NaN or infinite.",
-            "An overflow, from huge rewards or ratios, or weights that are already ruined.",
+            "Huge rewards or ratios overflowed, or the weights are already ruined.",
             f"Check the size of the rewards. {_GENTLER}",
             recent(history, "nonfinite", "update_kl") | {f"{k} not finite": 1 for k in broken},
             "not_finite",
@@ -67,7 +63,7 @@ def instability(history: History) -> Iterator[Finding]:
                 f"The gradient's norm spikes to {norms.last:.3g}, from a usual {usual:.3g}.",
                 "The steps are too large, or a few samples have outsized weights or rewards.",
                 _GENTLER,
-                {norms.key: norms.last, f"{norms.key} before": usual},
+                change(norms, usual, norms.last),
                 "spikes",
             )
     moves = history["update_kl"][-3:]
@@ -94,7 +90,7 @@ def _crash(history: History) -> Iterator[Finding]:
             f"The reward has fallen from {before.mean:.2g} to {after.mean:.2g}.",
             "An update has damaged the policy, unless the data is in order of difficulty.",
             f"Resume from a checkpoint before step {after.steps[0]}. {_GENTLER}",
-            {after.key: after.mean, f"{after.key} before": before.mean}
+            change(after, before.mean, after.mean)
             | recent(history, "entropy", "grad_norm", "update_kl", steps=3),
             "crash",
         )

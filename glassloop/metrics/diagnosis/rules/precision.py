@@ -1,16 +1,16 @@
-"""Whether the run's precision can carry its updates."""
+"""Whether the updates are large enough to survive rounding."""
 
 from collections.abc import Iterator
 
-from glassloop.metrics.diagnosis.finding import Finding, recent, rule, withdrawn_once
+from glassloop.metrics.diagnosis.finding import Finding, recent, rule
 from glassloop.metrics.diagnosis.history import History
 from glassloop.metrics.diagnosis.series import shift
 
-STEPS = 10  # any run's first updates round away, until they have added up
+STEPS = 10  # The first updates of any run are lost to rounding, until they have added up.
 
 
 def _progress(history: History) -> float:
-    """How much what the run trains on has improved since its start, in standard errors."""
+    """How much the trained reward or divergence has improved, in standard errors."""
     found = [0.0]
     for name, sign, trained in [
         ("reward", 1, history.learns_from_rewards),
@@ -29,12 +29,11 @@ def _learns_well(history: History) -> bool:
     return bool(solved) or _progress(history) > 3.5
 
 
-@withdrawn_once(_learns_well)
-@rule("survival", steps=STEPS)
+@rule("survival", steps=STEPS, withdrawn_once=_learns_well)
 def rounding(history: History) -> Iterator[Finding]:
-    """After ten steps the sampling weights have under half of the master weights' change, and
-    neither the reward nor a divergence has improved. It is withdrawn once one of them clearly has,
-    since a long run can learn well on a small share."""
+    """After ten steps, under half of the master weights' change survives rounding to the sampling
+    weights, and neither the reward nor the divergence has improved. The finding is withdrawn once
+    one of them clearly improves, since a long run can learn well even if little survives."""
     survival = history["survival"]
     if len(survival) < STEPS or max(survival.values[-3:]) >= 0.5 or _progress(history) > 1:
         return

@@ -2,15 +2,15 @@
 
 from collections.abc import Iterator
 
-from glassloop.metrics.diagnosis.finding import Finding, Severity, recent, rule
+from glassloop.metrics.diagnosis.finding import Finding, Severity, change, recent, rule
 from glassloop.metrics.diagnosis.history import History
 from glassloop.metrics.diagnosis.series import may_have_risen, shift
 
 
 @rule("truncated")
 def truncation(history: History) -> Iterator[Finding]:
-    """The length limit ends over 15% of the last 5 steps' responses. Only `info` in pure
-    distillation, or if a quarter of the cut responses are correct all the same."""
+    """Over 15% of the last 5 steps' responses were cut off at the length limit. It is only `info`
+    in pure distillation, or if a quarter of the truncated responses are still correct."""
     seen = history["truncated"][-5:]
     if seen.mean <= 0.15 or not history.rules_out(seen, 0.1):
         return
@@ -36,8 +36,8 @@ def truncation(history: History) -> Iterator[Finding]:
 
 @rule("repeats", "loops")
 def repetition(history: History) -> Iterator[Finding]:
-    """2% or more of the last 5 steps' responses repeat themselves or end in a loop. Critical if
-    training has brought it to half."""
+    """At least 2% of the last 5 steps' responses repeat themselves or end in a loop. It is
+    critical if the share has grown to half during training."""
     for name in ("repeats", "loops"):
         seen = history[name][-5:]
         if seen and seen.mean >= 0.02 and history.rules_out(seen, 0.005):
@@ -45,7 +45,7 @@ def repetition(history: History) -> Iterator[Finding]:
             yield Finding(
                 "critical" if seen.mean >= 0.5 and grew else "warning",
                 f"{seen.mean:.0%} of the responses repeat themselves.",
-                "Training is wearing the policy down: it did not do so at first."
+                "Training is degrading the policy: it did not repeat itself at first."
                 if grew
                 else "The model falls into loops on some prompts, or the temperature is too low.",
                 "Set rollout.loop_tokens with reward.overlong_buffer, so that loops end and lose. "
@@ -55,7 +55,7 @@ def repetition(history: History) -> Iterator[Finding]:
 
 
 def runaways_dominate(history: History) -> bool:
-    """A few responses at the limit hold half the tokens, so means over tokens are about them."""
+    """Whether a few truncated responses hold half the tokens, and so distort token means."""
     cut, longest, length = (history[name][-3:] for name in ("truncated", "longest", "length"))
     if not (cut and longest and length):
         return False
@@ -64,8 +64,8 @@ def runaways_dominate(history: History) -> bool:
 
 @rule("length success", "wrong_length right_length", steps=6)
 def length_bias(history: History) -> Iterator[Finding]:
-    """Responses have grown by half with no gain in accuracy; or the wrong ones have, and are half
-    as long again as the right ones."""
+    """Responses have grown 50% longer with no gain in accuracy. Or the incorrect responses have
+    grown that much, and are now 50% longer than the correct ones."""
     if not history.learns_from_rewards or runaways_dominate(history):
         return
     right, wrong = history["right_length"][-5:], history["wrong_length"]
@@ -79,7 +79,7 @@ def length_bias(history: History) -> Iterator[Finding]:
     paid = bool(history["advantage"]) and history["advantage"][-10:].mean > 0.05
     if lopsided and not paid:
         kind, what = "wrong_grow", "Wrong responses have grown"
-        cause = "Length spreads a wrong answer's penalty thin, or the model has learnt to stall."
+        cause = "A longer wrong answer is penalised less per token, or the model learnt to stall."
         advice = "Set objective.aggregation=token_mean or fixed_length, and reward.overlong_buffer."
     else:
         kind = "paid" if paid else "drift"
@@ -91,7 +91,7 @@ def length_bias(history: History) -> Iterator[Finding]:
             else "Nothing in the reward holds length back."
         )
         advice = "Check what reward.name pays for, and set reward.overlong_buffer."
-    evidence = {after.key: after.median, f"{after.key} before": before.median}
+    evidence = change(after, before.median, after.median)
     evidence |= recent(history, "right_length", "success", "advantage", steps=5)
     summary = f"{what} from {before.median:.0f} to {after.median:.0f} tokens."
     yield Finding("warning", summary, cause, advice, evidence, kind)

@@ -2,9 +2,10 @@
 
 from collections.abc import Iterator
 
-from glassloop.metrics.diagnosis.finding import Finding, Severity, recent, rule
+from glassloop.metrics.diagnosis.finding import PER_SAMPLE, Finding, Severity, recent, rule
 from glassloop.metrics.diagnosis.history import History
 from glassloop.metrics.diagnosis.series import Series, chance
+from glassloop.metrics.diagnosis.signals import COUNTS
 
 ENOUGH_GROUPS = 48
 _CAUSES = {
@@ -38,7 +39,7 @@ _CAUSES = {
 
 
 def scarce(history: History, share: Series) -> Series | None:
-    """The last steps, if 10% or fewer of their groups count and a third cannot have."""
+    """The last steps, if the share is at most 10% in them and significantly below a third."""
     seen = share.holding(ENOUGH_GROUPS)
     return (
         seen if seen.mean <= 0.1 and chance(seen, 1 / 3) < 0.01 + 0.04 * history.summary else None
@@ -47,20 +48,19 @@ def scarce(history: History, share: Series) -> Series | None:
 
 @rule("signal")
 def no_signal(history: History) -> Iterator[Finding]:
-    """10% or fewer of the last 48 groups have rewards that differ. It tells a task that is too
-    hard, too easy or learnt (`info`) from answers that are not parsed, and from a policy that
-    training has damaged. Critical if none has."""
+    """At most 10% of the last 48 groups have rewards that differ, so few give a gradient. It is
+    critical if none has. The finding names the cause: a task that is too hard or too easy, answers
+    that the reward cannot parse, a damaged policy, or a task that has been learnt (only `info`)."""
     if not history.learns_from_rewards or not (seen := scarce(history, history["signal"])):
         return
     kind, steps = _why(history, len(seen)), len(seen)
     dead = seen.mean == 0 and sum(seen.trials) >= ENOUGH_GROUPS
     severity: Severity = "info" if kind == "learnt" else "critical" if dead else "warning"
-    bound = "At most " if seen.key == history["reward"].key else ""
+    bound = "At most " if seen.origin == "upper_bound" else ""
     summary = f"{bound}{seen.mean:.0%} of the groups give a gradient."
     names = "reward", "all_wrong", "all_right", "unparsed", "truncated"
-    evidence = {"groups with a signal": seen.mean} | recent(history, *names, steps=steps)
-    if seen.key.endswith("signal_group_frac"):
-        evidence = recent(history, "signal", *names, steps=steps)
+    label = seen.key if seen.origin == "logged" else "groups with a signal"
+    evidence = {label: seen.mean} | recent(history, *names, steps=steps)
     yield Finding(severity, summary, *_CAUSES[kind], evidence, kind)
 
 
@@ -84,7 +84,7 @@ def _why(history: History, steps: int) -> str:
 _FAILURES = {
     "errors": (
         0.01,
-        "The reward raised, or returned nonsense,",
+        "The reward raised, or returned an invalid result,",
         "It meets responses or rows that it was not written for.",
         "Read the trajectories' error column and correct reward.name. If the model can cause it, "
         "set reward.failure_reward.",
@@ -112,8 +112,9 @@ _FAILURES = {
 
 @rule("errors", "timeouts", "env_failed", "unjudged")
 def reward_errors(history: History) -> Iterator[Finding]:
-    """The reward or the environment failed on over 1% of the last 5 steps' samples, in two steps
-    or on a tenth of them; or over half were not judged. Critical from half."""
+    """The reward or the environment failed on over 1% of the last 5 steps' samples, either in two
+    of those steps or on 10% of the samples. Or the reward returned None for over half of them. It
+    is critical once half of the samples fail, or 95% get None."""
     for kind, (limit, what, cause, advice) in _FAILURES.items():
         seen = history[kind][-5:]
         if not seen or seen.mean <= limit:
@@ -121,5 +122,5 @@ def reward_errors(history: History) -> Iterator[Finding]:
         if seen.mean >= 0.1 or sum(value > 0 for value in seen.values) >= history.lasting(2):
             severity: Severity = "critical" if seen.mean >= max(0.5, 1.9 * limit) else "warning"
             summary = f"{what} on {seen.mean:.0%} of the samples."
-            evidence = {seen.key + " per sample" * (kind != "env_failed"): seen.mean}
+            evidence = {seen.key + PER_SAMPLE if kind in COUNTS else seen.key: seen.mean}
             yield Finding(severity, summary, cause, advice, evidence, kind)

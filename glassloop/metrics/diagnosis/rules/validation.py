@@ -2,15 +2,15 @@
 
 from collections.abc import Iterator
 
-from glassloop.metrics.diagnosis.finding import Finding, recent, rule
+from glassloop.metrics.diagnosis.finding import Finding, change, recent, rule
 from glassloop.metrics.diagnosis.history import History
 from glassloop.metrics.diagnosis.series import Series, shift
 
 
 @rule("category", "held_out_category", "held_out", steps=2)
 def category_regression(history: History) -> Iterator[Finding]:
-    """One category's or source's accuracy has fallen by 15 points from its best, in training or
-    validation, while the others together have lost less than a third of that."""
+    """The accuracy of one category or source has fallen by 15 points from its best, in training or
+    validation, while the others together have lost less than a third as much."""
     for kind, window in (("category", 5), ("held_out_category", 1), ("held_out", 1)):
         family = history.family(kind)
         for subject, series in family.items():
@@ -37,7 +37,7 @@ def category_regression(history: History) -> Iterator[Finding]:
                 "Its rewards or answers are wrong, or what the other rows teach works against it.",
                 "Read its rows with `glassloop show`, give it more of data.train, or set "
                 "objective.kl_coef.",
-                {series.key: after.mean, f"{series.key} before": before.mean},
+                change(series, before.mean, after.mean),
                 subject=name,
             )
 
@@ -52,9 +52,9 @@ def _pooled(family: list[Series], during: Series) -> float | None:
 
 @rule("held_out success", steps=6)
 def overfit(history: History) -> Iterator[Finding]:
-    """Validation has fallen by 5 points from its best, while training accuracy has not. Or
-    training has gained 25 points and is far ahead, and validation clearly under half of that:
-    `info` until the rows come round a third time."""
+    """Validation accuracy has fallen by 5 points from its best, while training accuracy has not.
+    Or training accuracy has gained 25 points and is 25 points ahead, while validation has clearly
+    gained less than half as much. That second case is only `info` before the third epoch."""
     success = history["success"]
     for source, series in history.family("held_out").items():
         if len(series) < 2 or series.steps[-1] != history.step or len(success) < 6:
@@ -64,7 +64,6 @@ def overfit(history: History) -> Iterator[Finding]:
         if not then:
             continue
         clear = shift(best, now, share=True) < (-2 if _stayed_down(series, best) else -3)
-        evidence = {now.key: now.mean, lately.key: lately.mean} | recent(history, "epoch")
         if best.mean - now.mean >= 0.05 and clear and lately.mean >= then.mean - 0.02:
             start, trained, kind = best, then, "falls"
         else:
@@ -73,6 +72,7 @@ def overfit(history: History) -> Iterator[Finding]:
             half = Series(steps=[0], values=[min(1, start.mean + gain / 2)], trials=start.trials)
             if gain < 0.25 or lately.mean < now.mean + 0.25 or shift(half, now, share=True) > -2:
                 continue
+        evidence = change(now, start.mean, now.mean) | change(lately, trained.mean, lately.mean)
         yield Finding(
             "warning" if kind == "falls" or history.latest("epoch") >= 2 else "info",
             f"Validation on {source} went from {start.mean:.2f} at step {start.steps[0]} to "
@@ -80,7 +80,7 @@ def overfit(history: History) -> Iterator[Finding]:
             "The model learns these rows or this reward, and not the task.",
             f"Keep the checkpoint nearest step {series.best(1).steps[0]}. Add rows to data.train, "
             "check their answers, and lower train.steps or set objective.kl_coef.",
-            evidence | {f"{now.key} before": start.mean, f"{lately.key} before": trained.mean},
+            evidence | recent(history, "epoch"),
             kind,
             source,
         )
