@@ -31,17 +31,18 @@ the reward and shows one rendered prompt, without loading weights. A mistake exi
 NOTATION = """\
 [Monitoring](monitoring.md) explains the splits and where the numbers go.
 
-| Symbol | Meaning |
+| Term | Meaning |
 |---|---|
-| roll, old, cur, ref | A sampled token's log-prob, at the sampling temperature: from the engine, from the trainer before the step, from the trainer during its update, and from the reference model |
-| tea | The teacher's. Beside it, cur is at `objective.temperature` too. |
-| d | old - roll |
-| w, C | The importance weight e^d, or exp(sum d) with sequence weights, and `objective.importance_max` |
-| r, A | The ratio exp(cur - old), and the advantage |
-| k3 | e^u - u - 1, where u is the second log-prob minus the first |
+| Log-prob | A sampled token's log-probability at the sampling temperature. The keys under `gkd/` use `objective.temperature` instead. |
+| Trainer and engine | The mismatch metrics compare the trainer's log-probs before the step with those that the sampling engine reported. |
+| Importance ratio | A token's probability under the trainer, divided by that under the engine |
+| Importance weight | A token's importance ratio or, with `objective.importance=sequence`, the product of its response's ratios |
+| Policy ratio | A token's probability during the update, divided by that before the step. With `objective.ratio=sequence` it is the geometric mean over the response. |
+| k3 estimator | The KL from p to q, estimated on p's samples as e^u - u - 1, where u = log q - log p |
 
-Only tokens that the model wrote count, its EOS included. A key with no measurement behind it is
-left out: an empty split, a KL with no reference, a phase that did not run.
+A meaning describes the value of one token, sample or group, and the [reducer](#reducers) says how
+those values are combined. Only tokens that the model wrote count, including its EOS. A key is left
+out if nothing was measured for it, as for an empty split or a phase that did not run.
 """  # noqa: E501
 
 VALIDATION = """\
@@ -49,7 +50,17 @@ Each statistic is taken per prompt and then averaged over the prompts, for k = 2
 They are exact, where verl draws a bootstrap. `<var>` is `acc`, `reward`, `score` or a further
 number from the reward; length penalties do not apply. A source's `acc/mean@n`, `acc/best@n` and
 `acc/maj@n` are under `val-core/`, and all the rest under `val-aux/`.
-"""
+
+| Key | What it holds |
+|---|---|
+| `<source>/<var>/{mean,std}@n` | A statistic of all n samples |
+| `<source>/<var>/{best,worst,maj}@k/{mean,std}` | The mean and standard deviation of a pick among k draws |
+| `<source>/acc/pass@k` | pass@k |
+| `<source>/{prompts,errors,timeouts,unjudged}` | Counts |
+| `<source>/<category>/...` | The `<var>` keys and `prompts`, for one category |
+| `<source>/gkd/...` | With a local or served teacher: the `gkd/` keys that are means over tokens, with their splits, on this source's samples. `gkd/loss` is under `val-core/`. |
+| `num_turns/{mean,max,min}` | An episode's turns, counted as in training |
+"""  # noqa: E501
 
 
 RECIPE_USE = """\
@@ -111,7 +122,7 @@ def metrics() -> Iterator[str]:
         yield from (f"## {title}\n", f"{about[0].upper()}{about[1:]}\n")
         yield table(["Key", "Reducer", "Meaning", "Split by", "Aliases"], rows)
     yield from ("## Validation\n", VALIDATION)
-    yield table(["Key", "Meaning"], ([f"`{k}`", text] for k, text in validation.KEYS.items()))
+    yield table(["Statistic", "Meaning"], ([f"`{k}`", t] for k, t in validation.STATISTICS.items()))
     yield "## Reducers\n"
     reducers = {metric.reducer.__name__: str(metric.reducer.__doc__) for metric in METRICS}
     yield table(["Reducer", "Meaning"], map(list, sorted(reducers.items())))
@@ -119,9 +130,9 @@ def metrics() -> Iterator[str]:
 
 def rules() -> Iterator[str]:
     yield from ("# Rules\n", NOTICE.format("glassloop/metrics/diagnosis/rules/"))
-    yield "A finding is a `warning` unless its rule says more. See [Diagnosis](diagnosis.md).\n"
+    yield "A finding is a `warning` unless stated otherwise. See [Diagnosis](diagnosis.md).\n"
     rows = ([f"`{rule.name}`", " ".join(str(rule.judge.__doc__).split())] for rule in RULES)
-    yield table(["Rule", "When it speaks"], rows)
+    yield table(["Rule", "When it raises a finding"], rows)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Scored groups in, numbers out. It needs numpy, and neither torch nor an engine.
+"""Computes, stores and explains a run's metrics. It needs numpy, but neither torch nor an engine.
 
 `compute_metrics` gives another trainer the same numbers.
 """

@@ -30,7 +30,7 @@ def pass_at(n: int, correct: int, k: int) -> float:
 
 
 def majority_chances(answers: Sequence[Hashable], k: int) -> np.ndarray:
-    """The chance that each sample stands for the vote of k draws. Ties are broken evenly."""
+    """The chance that each sample is the majority vote of k draws. Ties are broken evenly."""
     counts = Counter(answers)
     wins = _win_chances(tuple(sorted(counts.values())), k)
     return np.array([wins[counts[answer]] / counts[answer] for answer in answers])

@@ -1,7 +1,7 @@
 """A step's samples as float64 columns, and the quantities that several metrics share.
 
-Ranks and micro-batches merge by concatenation, and nothing is divided before that, so no metric
-depends on how the samples were split.
+The samples of all ranks and micro-batches are concatenated before anything is averaged, so no
+metric depends on how they were divided.
 """
 
 import zlib
@@ -17,11 +17,11 @@ from glassloop.trajectory import MAX_LOG_RATIO, Grade, Group, Trajectory
 
 
 class Unmeasured(Exception):
-    """A metric asked for something that the batch lacks, and so is left out."""
+    """Raised when a metric needs a value that the batch lacks. The metric is then left out."""
 
 
 class Values(dict[str, Any]):
-    """Values by name, read as attributes. None means that it was not measured."""
+    """A dict that is read by attribute. Reading a missing or None value raises `Unmeasured`."""
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
@@ -39,8 +39,9 @@ class Batch:
     groups: Sequence[Hashable]
     categories: Sequence[str | None]
     objective: ObjectiveConfig
+    teachers: Sequence[str | None] = ()  # each sample's teacher, in a run with several
     extras: dict[str, np.ndarray] = field(default_factory=dict)  # the rewards' further numbers
-    step: Values = field(default_factory=Values)  # what the trainer measured or was set to
+    step: Values = field(default_factory=Values)  # the trainer's statistics and settings
     seconds: Values = field(default_factory=Values)  # by phase
 
     @property
@@ -49,7 +50,7 @@ class Batch:
 
     @cached_property
     def owner(self) -> np.ndarray:
-        """Each token's sample."""
+        """The index of the sample that each token belongs to."""
         return np.repeat(np.arange(self.size), self.counts)
 
     def sums(self, tokens: np.ndarray) -> np.ndarray:
@@ -61,12 +62,12 @@ class Batch:
 
     @cached_property
     def gap(self) -> np.ndarray:
-        """d = old - roll"""
+        """Each token's log-prob under the trainer before the step, minus the engine's."""
         return self.token.old_logprobs - self.token.rollout_logprobs
 
     @cached_property
     def token_weight(self) -> np.ndarray:
-        """e^d"""
+        """Each token's probability under the trainer, divided by the engine's."""
         return bounded_exp(self.gap)
 
     @cached_property
@@ -78,7 +79,7 @@ class Batch:
 
     @cached_property
     def ratio(self) -> np.ndarray:
-        """r, as the policy loss has it."""
+        """The policy loss's ratio of the current to the old probability, on each token."""
         log_ratio = self.token.logprobs - self.token.old_logprobs
         if self.objective.ratio == "sequence":
             log_ratio = self.means(log_ratio)[self.owner]
@@ -86,7 +87,7 @@ class Batch:
 
     @cached_property
     def advantage(self) -> np.ndarray:
-        """A, on every token."""
+        """Each sample's advantage, repeated on all its tokens."""
         return self.sample.advantage[self.owner]
 
     @cached_property
@@ -95,7 +96,7 @@ class Batch:
         return np.array([numbers.setdefault(group, len(numbers)) for group in self.groups], int)
 
     def group_range(self, values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Each group's least and greatest value, held by one of its samples; NaN for the others."""
+        """Each group's minimum and maximum, at its first sample. The other samples get NaN."""
         _, first = np.unique(self._group_index, return_index=True)
         low, high = np.full((2, self.size), np.nan)
         np.fmin.at(low, first[self._group_index], values)
@@ -128,7 +129,7 @@ def batch_of(
     objective: ObjectiveConfig,
     repetition_window: int,
     graded: bool = True,
-    self_distill: bool = False,
+    uses_hints: bool = False,
 ) -> Batch:
     owners = [group for group in groups for _ in group.trajectories]
     samples = [trajectory for group in groups for trajectory in group.trajectories]
@@ -146,7 +147,7 @@ def batch_of(
         "reward": [t.reward for t in samples],
     }
     if graded:
-        # A failed environment is counted with the tools, not against the reward.
+        # A failed environment counts as a tool error, not as a reward error.
         grades = [Grade(0) if t.env_failed else t.grade for t in samples]
         per_sample["failed"] = [g.error is not None and not g.timed_out for g in grades]
         per_sample["timed_out"] = [g.timed_out for g in grades]
@@ -157,7 +158,7 @@ def batch_of(
         per_sample["tool_timeouts"] = [exchange.timeouts for exchange in exchanges]
         per_sample["env_failed"] = [t.env_failed for t in samples]
         per_sample["out_of_turns"] = [exchange.out_of_turns for exchange in exchanges]
-    if self_distill:
+    if uses_hints:
         per_sample["hinted"] = [t.hint is not None for t in samples]
         per_sample["shown_solution"] = [bool(t.hint and t.hint.has_solution) for t in samples]
         per_sample["shown_feedback"] = [bool(t.hint and t.hint.has_feedback) for t in samples]
@@ -169,12 +170,13 @@ def batch_of(
         groups=[group.group_id for group in owners],
         categories=[group.problem.category for group in owners],
         objective=objective,
+        teachers=[t.teacher_name for t in samples],
         extras=extra_columns([t.grade.extras for t in samples]),
     )
 
 
 def _token_columns(samples: Sequence[Trajectory]) -> Values:
-    """NaN where a sample lacks what others have, as one without a teacher does."""
+    """Join the per-token columns. A sample that lacks one, such as the teacher's, gets NaN."""
     mask = np.concatenate([t.loss_mask for t in samples])
     known = [t.columns for t in samples]
     columns = Values()

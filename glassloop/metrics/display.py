@@ -1,9 +1,19 @@
-"""Metrics and trajectories as lines for a person."""
+"""Metrics and trajectories as lines on the console."""
 
+import logging
+from collections import deque
 from collections.abc import Iterable, Mapping
 from itertools import groupby
 from typing import Any
 
+from glassloop.console import Console
+from glassloop.metrics.logbook import MetricsRow
+from glassloop.metrics.validation import Validation
+from glassloop.trajectory import Group
+
+log = logging.getLogger(__name__)
+
+# The parts of a step's line. Turns show only with an environment, and trouble only if there is any.
 _STEP_LINE = {
     "reward/raw_reward": "reward {:.3f}",
     "rollout/sampled_raw_reward": "(all sampled {:.3f})",
@@ -15,9 +25,9 @@ _STEP_LINE = {
     "optimization/grad_norm": "grad {:5.2f}",
     "response_stats/response_len": "length {:.1f}",
     "train_inference_mismatch/train_rollout_logprob_abs_diff": "mismatch {:.0e}",
-    "timing_s/step": "{:.1f}s",
 }
-_IF_ANY = {
+_TURNS = {"response_stats/num_turns": "turns {:.2f}"}
+_TROUBLE = {
     "reward/errors": "{:.0f} reward errors",
     "reward/timeouts": "{:.0f} reward timeouts",
     "rollout/tool_errors": "{:.0f} tool errors",
@@ -26,33 +36,39 @@ _IF_ANY = {
 }
 
 
-def format_step(row: Mapping[str, float], steps: int, left: str) -> str:
-    parts = [form.format(row[key]) for key, form in _STEP_LINE.items() if key in row]
-    if "rollout/tool_errors" in row and "response_stats/num_turns" in row:
-        parts.insert(-1, f"turns {row['response_stats/num_turns']:.2f}")
-    notes = [form.format(row[key]) for key, form in _IF_ANY.items() if row.get(key)]
-    return "  ".join([f"step {row['step']:{len(str(steps))}}/{steps}", *parts, left, *notes])
+class StepPrinter:
+    """Prints one line for each step, with an estimate of the time left."""
+
+    def __init__(self, console: Console, steps: int) -> None:
+        self._console, self._steps = console, steps
+        self._ends: deque[float] = deque(maxlen=51)  # when each of the last steps ended
+
+    def show(self, row: MetricsRow, groups: list[Group], ended: float, seconds: float) -> None:
+        step, steps, ends = int(row["step"]), self._steps, self._ends
+        ends.append(ended)
+        # The time from one step's end to the next includes any validation and saving.
+        pace = (ended - ends[0]) / (len(ends) - 1) if len(ends) > 1 else seconds
+        minutes, rest = divmod(round(pace * (steps - step)), 60)
+        left = f"{minutes // 60}:{minutes % 60:02}:{rest:02} left".removeprefix("0:")
+        has_env = any(t.exchange for group in groups for t in group.trajectories)
+        forms = _STEP_LINE | _TURNS if has_env else _STEP_LINE
+        parts = [f"step {step:{len(str(steps))}}/{steps}"]
+        parts += [form.format(row[key]) for key, form in forms.items() if key in row]
+        trouble = [form.format(row[key]) for key, form in _TROUBLE.items() if row.get(key)]
+        log.info("  ".join([*parts, f"{seconds:.1f}s", left, *trouble]))
+        self._console.progress(step, steps, left)
 
 
-def format_validation(row: Mapping[str, float]) -> str:
-    parts = [
-        f"{key.removeprefix('val-core/')} {number:.{4 if key.endswith('/loss') else 3}f}"
-        for key, number in row.items()
-        if key.startswith("val-core/") and not key.endswith("/std")
-    ]
-    failures = ("/errors", "/timeouts", "/unjudged")
-    if unscored := sum(count for key, count in row.items() if key.endswith(failures)):
-        parts.append(f"({unscored:.0f} samples got no score and are left out)")
-    return f"validation at step {row['step']}:  {'  '.join(parts)}"
-
-
-def format_duration(seconds: float) -> str:
-    minutes, seconds = divmod(round(seconds), 60)
-    return f"{minutes // 60}:{minutes % 60:02}:{seconds:02}".removeprefix("0:")
+def format_validation(step: int, found: Validation) -> str:
+    digits = dict.fromkeys(found.accuracies, 3) | dict.fromkeys(found.divergences, 4)
+    parts = [f"{key.partition('/')[2]} {found.metrics[key]:.{n}f}" for key, n in digits.items()]
+    if found.unscored:
+        parts.append(f"({found.unscored} samples got no score and are left out)")
+    return f"validation at step {step}:  {'  '.join(parts)}"
 
 
 def format_groups(rows: Iterable[Mapping[str, Any]]) -> str:
-    """Each group's prompt, then its repetitions. Every line of data is quoted with a bar."""
+    """Each group's prompt, then its samples. A bar starts each line from the data or the model."""
     lines = []
     for _, members in groupby(rows, key=lambda row: row["group_id"]):
         group = list(members)

@@ -1,38 +1,45 @@
-"""What a metric's declaration holds, and how declarations are evaluated."""
+"""How a metric is declared, and how the declarations are evaluated on a batch."""
 
 import math
 import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
 
 from glassloop.metrics.batch import Batch, Unmeasured
-from glassloop.metrics.reducers import Reducer, highest, lowest, mean
+from glassloop.metrics.reducers import STATISTICS, Reducer, scalar
 from glassloop.metrics.splits import Categories, Split, escape, scopes
 
 
 @dataclass(frozen=True)
 class Metric:
-    name: str  # with a <placeholder> if `values` returns a mapping
+    name: str  # If `values` returns a mapping, each of its keys fills a <placeholder> here.
     reducer: Reducer
     values: Callable[[Batch], Any]
     meaning: str
     aliases: tuple[str, ...] = ()
     split: Split = Split.NONE
-    healthy: str = ""  # the range, and what to do outside it
+    healthy: str = ""  # the healthy range, and what to do outside it
+    chart: str = ""  # If set, the report starts with this chart open: "whole", or by this split.
 
 
-def mmm(
-    stem: str, values: Callable[[Batch], Any], meaning: str, *aliases: str, joint: str = "/"
-) -> list[Metric]:
-    """The mean, max and min of one column."""
-    return [
-        Metric(f"{stem}{end}", reducer, values, meaning, tuple(alias + end for alias in aliases))
-        for reducer in (mean, highest, lowest)
-        for end in [joint + reducer.__name__]
-    ]
+def step_stat(name: str, meaning: str, *aliases: str, stat: str = "", **more: Any) -> Metric:
+    """A metric that logs one of the step's statistics: by default, the one that ends its name."""
+    values = attrgetter(f"step.{stat or name.rpartition('/')[2]}")
+    return Metric(name, scalar, values, meaning, aliases, **more)
+
+
+def statistics(
+    name: str, values: Callable[[Batch], Any], what: str, of: str = "mean max min", alias: str = ""
+) -> Iterator[Metric]:
+    """One metric for each statistic `of` a column. The statistic fills the {} in the name."""
+    for statistic in of.split():
+        reducer, word = STATISTICS[statistic]
+        aliases = (alias.format(statistic),) if alias else ()
+        yield Metric(name.format(statistic), reducer, values, f"The {word} of {what}", aliases)
 
 
 def evaluate(
@@ -56,7 +63,7 @@ def evaluate(
                                 row[f"{section}/{subset}/{rest}"] = result
                             else:
                                 row |= dict.fromkeys(names if aliases else names[:1], result)
-            except (Unmeasured, ZeroDivisionError):  # the latter in a step with no tokens
+            except (Unmeasured, ZeroDivisionError):  # A step with no tokens divides by zero.
                 continue
     return row
 

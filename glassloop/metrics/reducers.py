@@ -1,4 +1,4 @@
-"""How a column becomes a number: one for each subset of a scope, and NaN where there is none.
+"""A reducer turns a column into one number for each subset of a scope, or NaN if it has none.
 
 Each docstring is the reducer's entry in docs/metrics.md.
 """
@@ -13,41 +13,41 @@ from glassloop.metrics.splits import Scope
 Reducer = Callable[[Scope, Any], Any]
 
 
-def tok(scope: Scope, tokens: np.ndarray) -> np.ndarray:
+def token_mean(scope: Scope, tokens: np.ndarray) -> np.ndarray:
     """The sum over all tokens that have a value, divided by their number."""
     if not (known := ~np.isnan(tokens)).all():
         return scope.total(scope.sums(np.where(known, tokens, 0))) / scope.total(scope.sums(known))
     return scope.total(scope.sums(tokens)) / scope.total(scope.counts)
 
 
-def seq(scope: Scope, tokens: np.ndarray) -> np.ndarray:
+def sequence_mean(scope: Scope, tokens: np.ndarray) -> np.ndarray:
     """The mean of each response's own mean. Empty responses are skipped."""
-    return smp(scope, scope.sums(tokens) / scope.counts)
+    return sample_mean(scope, scope.sums(tokens) / scope.counts)
 
 
-def smp(scope: Scope, samples: np.ndarray) -> np.ndarray:
+def sample_mean(scope: Scope, samples: np.ndarray) -> np.ndarray:
     """The mean over the samples, or groups, that have a value."""
     known = ~np.isnan(samples)
     return scope.total(np.where(known, samples, 0)) / scope.total(known)
 
 
-def like_loss(scope: Scope, tokens: np.ndarray) -> np.ndarray:
-    """As `objective.aggregation` averages the loss."""
-    batch = scope.batch
-    if batch.objective.aggregation == "fixed_length":
+def loss_mean(scope: Scope, tokens: np.ndarray) -> np.ndarray:
+    """The average that `objective.aggregation` uses for the loss."""
+    batch, aggregation = scope.batch, scope.batch.objective.aggregation
+    if aggregation == "fixed_length":
         return scope.total(scope.sums(tokens)) / (batch.size * batch.step.response_limit)
-    return (tok if batch.objective.aggregation == "token_mean" else seq)(scope, tokens)
+    return (token_mean if aggregation == "token_mean" else sequence_mean)(scope, tokens)
 
 
-def share(scope: Scope, _: None) -> np.ndarray:
-    """The split's samples over all samples. Only for splits with a category."""
+def sample_share(scope: Scope, _: None) -> np.ndarray:
+    """The split's share of all samples. It is logged only for splits that name a category."""
     sizes = scope.members.sum(axis=1)
     has_category = ~np.isin(scope.names, ["", "correct", "incorrect"])
     return np.where(has_category & (sizes > 0), sizes / scope.batch.size, np.nan)
 
 
-def value(_: Scope, number: float) -> list[float]:
-    """One number for the step."""
+def scalar(_: Scope, number: float) -> list[float]:
+    """A single number that the step gives, with no averaging."""
     return [number]
 
 
@@ -59,19 +59,26 @@ def pearson(_: Scope, pair: tuple[np.ndarray, np.ndarray]) -> list[float]:
     return [np.sum(x * y) / np.sqrt(np.sum(x * x) * np.sum(y * y))]
 
 
-def _over_known(name: str, function: Callable[..., Any], least: int, meaning: str) -> Reducer:
+def _unsplit(name: str, function: Callable[..., Any], meaning: str, least: int = 1) -> Reducer:
+    """A reducer over all of a step's values that are not NaN, if there are at least `least`."""
+
     def reduce(_: Scope, values: np.ndarray) -> list[float]:
         known = values[~np.isnan(values)]
         return [function(known) if len(known) >= least else np.nan]
 
-    reduce.__name__, reduce.__doc__ = name, meaning
+    reduce.__name__, reduce.__doc__ = name, f"The {meaning} over the step's tokens or samples."
     return reduce
 
 
-mean = _over_known("mean", np.mean, 1, "The mean over the whole step's tokens or samples.")
-highest = _over_known("max", np.max, 1, "The greatest in the whole step.")
-lowest = _over_known("min", np.min, 1, "The least in the whole step.")
-median = _over_known("median", np.median, 1, "The median over the whole step.")
-total = _over_known("sum", np.sum, 1, "The sum over the whole step.")
-sd0 = _over_known("sd0", np.std, 1, "The standard deviation, dividing by n.")
-sd1 = _over_known("sd1", lambda x: np.std(x, ddof=1), 2, "The same, dividing by n - 1.")
+mean = _unsplit("mean", np.mean, "mean")
+total = _unsplit("total", np.sum, "sum")
+population_std = _unsplit("population_std", np.std, "standard deviation, dividing by n,")
+std = _unsplit("std", lambda x: np.std(x, ddof=1), "standard deviation, dividing by n - 1,", 2)
+# By the ending of a key: the reducer, and its name in a sentence.
+STATISTICS = {
+    "mean": (mean, "mean"),
+    "max": (_unsplit("max", np.max, "maximum"), "maximum"),
+    "min": (_unsplit("min", np.min, "minimum"), "minimum"),
+    "median": (_unsplit("median", np.median, "median"), "median"),
+    "std": (std, "standard deviation"),
+}

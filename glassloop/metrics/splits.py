@@ -1,4 +1,4 @@
-"""The subsets that a metric is split over, and their names in a key."""
+"""The subsets of a step that a metric is split over, and how each is named in a key."""
 
 from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
@@ -13,6 +13,7 @@ from glassloop.metrics.batch import Batch
 
 THIRDS = ("early", "middle", "late")
 TURNS = (*(f"turn_{number}" for number in range(8)), "turn_later")
+TEACHER = "teacher_"  # The prefix of a teacher's split.
 RESERVED = {"correct", "incorrect", "other", *THIRDS, *TURNS}
 
 
@@ -21,11 +22,11 @@ class Split(Enum):
     CATEGORY = "category"
     OUTCOME = "correctness, category"
     POSITION = "correctness, category, position"
-    TURN = "correctness, category, turn"
+    TEACHER = "correctness, category, turn; or teacher"
 
 
 def escape(name: str, reserved: Collection[str]) -> str:
-    """The name as one part of a key, percent-encoded where needed. No two names give the same."""
+    """Percent-encode a name to be one part of a key, distinct from other and reserved names."""
 
     def encoded(text: str) -> str:
         return "".join(f"%{byte:02X}" for byte in text.encode(errors="surrogatepass"))
@@ -35,7 +36,7 @@ def escape(name: str, reserved: Collection[str]) -> str:
 
 
 class Categories:
-    """Each category's label. It is fixed from all the data, so it holds from step to step."""
+    """The categories' labels in keys. They come from all the data, so no step changes them."""
 
     def __init__(self, categories: Iterable[str | None], limit: int) -> None:
         counts = Counter(category for category in categories if category is not None)
@@ -51,15 +52,19 @@ class Categories:
     def label(self, category: str | None) -> str | None:
         return None if category is None else self._labels.get(category, "other")
 
+    def teacher_label(self, name: str) -> str:
+        """If a category has the same label, the category keeps it and the teacher's is escaped."""
+        return escape(TEACHER + name, self._labels.values())
+
 
 @dataclass(frozen=True)
 class Scope:
-    """Several subsets of the samples at once, over all their tokens or one part of them."""
+    """Several subsets of the samples, which a reducer handles at once."""
 
     batch: Batch
     names: list[str]  # "" is the whole batch
     members: np.ndarray  # [subsets, samples], 1 where the sample belongs
-    tokens: np.ndarray | slice
+    tokens: np.ndarray | slice  # the tokens that count: all, or those of one third or one turn
 
     @cached_property
     def _owner(self) -> np.ndarray:
@@ -74,7 +79,7 @@ class Scope:
 
     def total(self, values: np.ndarray) -> np.ndarray:
         """Each subset's sum of a per-sample column."""
-        return np.einsum("sn,n->s", self.members, values)  # not BLAS, whose threads spin
+        return np.einsum("sn,n->s", self.members, values)  # `@` would start BLAS's busy threads.
 
 
 def scopes(batch: Batch, categories: Categories) -> dict[Split, list[Scope]]:
@@ -98,6 +103,9 @@ def scopes(batch: Batch, categories: Categories) -> dict[Split, list[Scope]]:
         return [everything, *(scope(by_both, name, at) for name, at in found if len(at))]
 
     everything = scope(by_both)
+    teachers = np.array(batch.teachers, object)
+    names = sorted(filter(None, set(batch.teachers)))
+    by_teacher = {categories.teacher_label(name): teachers == name for name in names}
     position = np.arange(len(batch.owner)) - (batch.counts.cumsum() - batch.counts)[batch.owner]
     turns = np.minimum(batch.token.get("turn", []), len(TURNS) - 1)
     return {
@@ -105,7 +113,7 @@ def scopes(batch: Batch, categories: Categories) -> dict[Split, list[Scope]]:
         Split.CATEGORY: [scope(by_category)],
         Split.OUTCOME: [everything],
         Split.POSITION: parts(THIRDS, 3 * position // batch.counts[batch.owner]),
-        Split.TURN: parts(TURNS, turns),
+        Split.TEACHER: parts(TURNS, turns) + ([scope(by_teacher)] if by_teacher else []),
     }
 
 

@@ -113,7 +113,7 @@ def _array(values: Any) -> np.ndarray:
 
 
 def _labels(values: Any) -> np.ndarray:
-    """Plain Python values: the elements of a tensor would hash by identity."""
+    """Convert to plain Python values, because a tensor's elements would hash by identity."""
     return np.fromiter((v.item() if hasattr(v, "item") else v for v in values), object)
 
 

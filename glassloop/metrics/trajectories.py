@@ -17,7 +17,7 @@ from glassloop.trajectory import TEACHER_COLUMNS, Group, Trajectory
 FORMAT_VERSION = 1
 
 _TEXT, _FLOATS, _INTS = pa.string(), pa.list_(pa.float32()), pa.list_(pa.int32())
-# What a person reads. The wandb table and the console show these.
+# The columns that a person reads. The wandb table and the console show these.
 READABLE = {
     "step": pa.int32(),
     "group_id": _TEXT,
@@ -53,7 +53,7 @@ _DETAIL = {
     "old_logprobs": _FLOATS,
     "entropy": _FLOATS,
 }
-# Written only where a sample of the step has them.
+# These columns are written only if a sample of the step has them.
 _OPTIONAL = dict.fromkeys(("ref_logprobs", *TEACHER_COLUMNS), _FLOATS) | {
     "teacher_prompt_ids": _INTS,
     "tool_seconds": pa.float64(),
@@ -69,11 +69,8 @@ class Decoder(Protocol):
 
 
 def step_path(folder: Path, step: int, validation: bool) -> Path:
-    return (
-        folder
-        / ("eval_trajectories" if validation else "trajectories")
-        / f"step_{step:06d}.parquet"
-    )
+    kind = "eval_trajectories" if validation else "trajectories"
+    return folder / kind / f"step_{step:06d}.parquet"
 
 
 def trajectory_rows(step: int, groups: Sequence[Group], decoder: Decoder) -> list[dict[str, Any]]:
@@ -118,7 +115,7 @@ def saved_steps(folder: Path, validation: bool) -> list[int]:
 
 
 def read_step(folder: Path, step: int | None, validation: bool) -> list[dict[str, Any]]:
-    """The readable columns of one step, or of the newest."""
+    """The readable columns of one step. If `step` is None, those of the newest."""
     parent, steps = step_path(folder, 0, validation).parent, saved_steps(folder, validation)
     if not steps:
         raise UserError(f"There are no trajectories in {parent}. Name the folder of a run.")
@@ -129,7 +126,7 @@ def read_step(folder: Path, step: int | None, validation: bool) -> list[dict[str
 
 
 def read_table(folder: Path, step: int, validation: bool, columns: Sequence[str]) -> pa.Table:
-    """Of the optional columns, those that the step has."""
+    """Read these columns. An optional column that the step lacks is skipped."""
     with _opened(step_path(folder, step, validation)) as file:
         lacking = set(columns) - set(file.schema_arrow.names)
         if required := lacking - _OPTIONAL.keys():

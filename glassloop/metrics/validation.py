@@ -5,42 +5,68 @@ import sys
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from statistics import fmean
+from typing import NamedTuple
 
 import numpy as np
 
 from glassloop.configs.schema import ObjectiveConfig
 from glassloop.metrics.at_k import best_chances, majority_chances, moments, pass_at
 from glassloop.metrics.batch import batch_of, column, extra_columns
-from glassloop.metrics.families.distillation import GAPS
+from glassloop.metrics.families.distillation import DIVERGENCE, GAPS
 from glassloop.metrics.metric import evaluate
 from glassloop.metrics.splits import Categories, escape
 from glassloop.trajectory import Group
 
-# The declarations for docs/metrics.md. <var> is acc, reward, score or a number from the reward.
-KEYS = {
-    "<source>/<var>/mean@n": "The mean of a prompt's n samples.",
-    "<source>/<var>/std@n": "Their standard deviation, dividing by n. It is no standard error.",
-    "<source>/<var>/best@k/{mean,std}": "The best of k draws with replacement.",
-    "<source>/<var>/worst@k/{mean,std}": "The worst of them.",
-    "<source>/<var>/maj@k/{mean,std}": "The value of their most frequent `pred`. "
-    "Samples with no `pred` vote together. Absent if the reward gives none.",
-    "<source>/acc/pass@k": "The chance of a correct one among k draws without replacement.",
-    "<source>/<category>/<var>/...": "All of these for one category.",
-    "<source>/prompts": "The number of prompts, also for each category.",
-    "<source>/{errors,timeouts,unjudged}": "Samples with no score, which the other keys leave out.",
-    "<source>/gkd/...": "With a local or served teacher: the keys of `gkd/` that are means over "
-    "tokens, with their splits, on the source's samples. `gkd/loss` is under `val-core/`.",
-    "num_turns/{mean,max,min}": "As `num_turns/` in training.",
+# The meaning of each statistic, for docs/metrics.md and the report.
+STATISTICS = {
+    "mean": "The mean of a prompt's n samples.",
+    "std": "The standard deviation of a prompt's n samples, dividing by n. Not a standard error.",
+    "best": "The best of k draws, with replacement, from a prompt's samples.",
+    "worst": "The worst of k draws, with replacement, from a prompt's samples.",
+    "maj": "The value of the most frequent answer (`pred`) among k draws from a prompt's samples. "
+    "Samples with no answer vote together. Absent if the reward reports no answers.",
+    "pass": "The chance that k draws, without replacement, include a correct sample.",
+    "prompts": "The number of prompts.",
+    "errors": "The number of samples on which the reward failed. Other keys leave them out.",
+    "timeouts": "The number of samples on which the reward timed out. Other keys leave them out.",
+    "unjudged": "The number of samples for which the reward gave None. Other keys leave them out.",
 }
 
 
-def validation_metrics(
-    groups: Sequence[Group], categories: Categories, graded: bool = True
-) -> dict[str, float]:
+class Validation(NamedTuple):
+    metrics: dict[str, float]
+    accuracies: list[str]  # the keys of each source's main accuracies
+    divergences: list[str]  # the key of each source's divergence from the teacher
+    unscored: int  # the number of samples that the reward gave no score
+
+
+def validate(
+    groups: Sequence[Group], categories: Categories, objective: ObjectiveConfig, graded: bool
+) -> Validation:
+    by_source: defaultdict[str, list[Group]] = defaultdict(list)
+    for group in groups:
+        by_source[group.problem.source].append(group)
+    metrics, accuracies = _reward_metrics(groups, categories, graded)
+    divergences = []
+    for source, own in by_source.items():
+        if taught := [g for g in own if any("divergence" in t.tokens for t in g.trajectories)]:
+            gaps = evaluate(GAPS, batch_of(taught, objective, sys.maxsize), categories)
+            if DIVERGENCE.name in gaps:
+                divergences.append(f"val-core/{source}/{DIVERGENCE.name}")
+                metrics[divergences[-1]] = gaps.pop(DIVERGENCE.name)
+            metrics |= {f"val-aux/{source}/{key}": gap for key, gap in gaps.items()}
+    grades = [trajectory.grade for group in groups for trajectory in group.trajectories]
+    unscored = sum(g.score is None or g.error is not None for g in grades) if graded else 0
+    return Validation(metrics, accuracies, divergences, unscored)
+
+
+def _reward_metrics(
+    groups: Sequence[Group], categories: Categories, graded: bool
+) -> tuple[dict[str, float], list[str]]:
+    """The metrics, and the keys of the main accuracies among them."""
     n = max(len(group.trajectories) for group in groups)
-    core = {f"acc/mean@{n}"} | {
-        f"acc/{s}@{n}/{m}" for s in ("best", "maj") for m in ("mean", "std")
-    }
+    main = {f"acc/mean@{n}", f"acc/best@{n}/mean", f"acc/maj@{n}/mean"}
+    core = main | {f"acc/best@{n}/std", f"acc/maj@{n}/std"}
     sources = {group.problem.source for group in groups}
     voting = {g.problem.source for g in groups if any(t.grade.pred for t in g.trajectories)}
     by_key: defaultdict[str, list[float]] = defaultdict(list)
@@ -48,7 +74,7 @@ def validation_metrics(
 
     for group in groups:
         source, label = group.problem.source, categories.label(group.problem.category)
-        if f"{source}/{label}" in sources:  # sources keep their slashes, as in verl's keys
+        if f"{source}/{label}" in sources:  # A source's name may hold a slash, as in verl's keys.
             label = f"%{label}"
         for name, result in _prompt_metrics(group, n, source in voting):
             by_key[f"val-{'core' if name in core else 'aux'}/{source}/{name}"].append(result)
@@ -65,21 +91,9 @@ def validation_metrics(
     for name, result in {"mean": fmean(turns), "max": max(turns), "min": min(turns)}.items():
         row[f"val-aux/num_turns/{name}"] = result
     means = {key: float(np.mean(results)) for key, results in by_key.items()}
-    return {key: mean for key, mean in means.items() if math.isfinite(mean)} | row
-
-
-def teacher_gaps(
-    groups: Sequence[Group], categories: Categories, objective: ObjectiveConfig
-) -> dict[str, float]:
-    by_source: defaultdict[str, list[Group]] = defaultdict(list)
-    for group in groups:
-        if any("divergence" in trajectory.tokens for trajectory in group.trajectories):
-            by_source[group.problem.source].append(group)
-    return {
-        f"val-{'core' if key == 'gkd/loss' else 'aux'}/{source}/{key}": result
-        for source, own in by_source.items()
-        for key, result in evaluate(GAPS, batch_of(own, objective, sys.maxsize), categories).items()
-    }
+    metrics = {key: mean for key, mean in means.items() if math.isfinite(mean)} | row
+    main_keys = {f"val-core/{source}/{name}" for source in sources for name in main}
+    return metrics, [key for key in metrics if key in main_keys]
 
 
 def _prompt_metrics(group: Group, n: int, vote: bool) -> Iterator[tuple[str, float]]:

@@ -1,4 +1,4 @@
-"""Validation's statistics, against every possible draw and against a real verl run's figures."""
+"""Validation's statistics, against every possible draw and against figures worked by hand."""
 
 import math
 from collections import Counter
@@ -10,9 +10,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from glassloop.configs.schema import ObjectiveConfig
 from glassloop.metrics.at_k import majority_chances
 from glassloop.metrics.splits import Categories
-from glassloop.metrics.validation import validation_metrics
+from glassloop.metrics.validation import validate
 from glassloop.trajectory import Grade, Group, Problem, Trajectory
 
 
@@ -28,8 +29,13 @@ def group(scores, preds=None, source="s", category=None):
     return Group("g", Problem("0", source, category, "", None, {}), empty, samples)
 
 
+def validated(*groups):
+    categories = Categories([g.problem.category for g in groups], 20)
+    return validate(groups, categories, ObjectiveConfig(), graded=True)
+
+
 def measure(*groups):
-    return validation_metrics(groups, Categories([g.problem.category for g in groups], 20))
+    return validated(*groups).metrics
 
 
 @given(
@@ -67,13 +73,16 @@ def test_majority_stays_exact_for_many_samples(n):
     assert found == pytest.approx(sum(binomial[n // 2 + 1 :]) + binomial[n // 2] / 2, abs=1e-10)
 
 
-def test_the_figures_of_the_reference_run():
-    """210 prompts of 16 samples with a single 0, as its `incorrect_format` was."""
-    row = measure(group([0] + [1] * 15), *[group([1] * 16)] * 209)
-    assert row["val-aux/s/score/mean@16"] == pytest.approx(0.999702, abs=1e-6)
-    assert row["val-aux/s/score/std@16"] == pytest.approx(0.00115267, abs=1e-8)
-    assert row["val-aux/s/score/worst@16/mean"] == pytest.approx(0.99693, abs=1e-5)
-    assert row["val-aux/s/score/worst@16/std"] == pytest.approx(0.00228, abs=1e-5)
+def test_one_wrong_sample_among_many_prompts():
+    row = measure(group([0] + [1] * 7), *[group([1] * 8)] * 49)
+    never_drawn = (7 / 8) ** 8
+    expected = {
+        "mean@8": 1 - 1 / 400,
+        "std@8": math.sqrt(7 / 64) / 50,
+        "worst@8/mean": (never_drawn + 49) / 50,
+        "worst@8/std": math.sqrt(never_drawn * (1 - never_drawn)) / 50,
+    }
+    assert {name: row[f"val-aux/s/score/{name}"] for name in expected} == pytest.approx(expected)
     lone = measure(group([1] + [0] * 15))
     assert (round(lone["val-core/s/acc/best@16/mean"], 3), lone["val-aux/s/acc/pass@16"]) == (
         0.644,
@@ -110,6 +119,18 @@ def test_sources_and_categories_are_kept_apart():
         "val-core/a/b/acc/mean@1",
     }
     assert row["val-aux/a/errors"] == 1
+
+
+def test_it_names_the_main_accuracies_and_counts_the_samples_with_no_score():
+    found = validated(group([1, None], ["a", "b"], source="errors"), group([0, 1], source="std"))
+    assert found.accuracies == [
+        "val-core/errors/acc/mean@2",
+        "val-core/errors/acc/best@2/mean",
+        "val-core/errors/acc/maj@2/mean",
+        "val-core/std/acc/mean@2",
+        "val-core/std/acc/best@2/mean",
+    ]
+    assert (found.divergences, found.unscored) == ([], 1)
 
 
 def test_a_failed_sample_is_left_out_and_no_pred_means_no_vote():

@@ -1,20 +1,19 @@
 """Engine mismatch: whether the trainer scores the distribution that the engine sampled."""
 
+from functools import partial
+
 import numpy as np
 
 from glassloop.metrics.batch import Batch, Unmeasured, bounded_exp
-from glassloop.metrics.metric import Metric, mmm
+from glassloop.metrics.metric import Metric, statistics, step_stat
 from glassloop.metrics.reducers import (
-    highest,
-    lowest,
     mean,
     pearson,
-    sd0,
-    sd1,
-    seq,
-    smp,
-    tok,
-    value,
+    population_std,
+    sample_mean,
+    scalar,
+    sequence_mean,
+    token_mean,
 )
 from glassloop.metrics.splits import Split
 
@@ -43,11 +42,12 @@ def _effective_share(b: Batch) -> float:
     return weights.sum() ** 2 / (len(weights) * np.square(weights).sum())
 
 
-def _outside(b: Batch, above: bool, by_sample: bool) -> np.ndarray:
-    """1 for each weight beyond a bound: a sample's mean weight, or each token's own."""
+def _outside(side: str, by_sample: bool, b: Batch) -> np.ndarray:
+    """1 where a weight is beyond its bound. The weight is a sample's mean, or a token's own."""
     weights = b.means(b.weight) if by_sample or b.objective.importance == "sequence" else b.weight
     high = b.objective.importance_max
-    return np.where(np.isnan(weights), np.nan, weights > high if above else weights < 1 / high)
+    beyond = weights > high if side == "high" else weights < 1 / high
+    return np.where(np.isnan(weights), np.nan, beyond)
 
 
 def _staleness(b: Batch) -> np.ndarray:
@@ -55,86 +55,100 @@ def _staleness(b: Batch) -> np.ndarray:
 
 
 _FIX = "Above that, set `rollout.top_p=1` and no `top_k`, and check `rollout.engine_args`."
+_RATIO = "a token's probability under the trainer over that under the engine"
+_PROB_GAP = "absolute difference between a token's probability under trainer and engine."
+_LOG_PPL_GAP = "a response's log-perplexity under the trainer minus that under the engine."
+_STALENESS = "the number of steps by which the weights that sampled a token lag the trainer's."
+_BOUNDS = {"high": "above `objective.importance_max`", "low": "below 1/`objective.importance_max`"}
 
 # fmt: off
 METRICS = [
-    Metric("train_inference_mismatch/train_rollout_logprob_abs_diff", seq, lambda b: abs(b.gap),
-           "abs(d).", ("train/train_rollout_logprob_abs_diff",), Split.POSITION,
+    Metric("train_inference_mismatch/train_rollout_logprob_abs_diff", sequence_mean,
+           lambda b: abs(b.gap), "The absolute difference between a token's log-prob under the "
+           "trainer and under the sampling engine.", ("train/train_rollout_logprob_abs_diff",),
+           Split.POSITION, chart="position",
            healthy=f"Under 1e-4 in float32, and near `rounding_noise` in 16 bits. {_FIX}"),
-    Metric("train_inference_mismatch/rounding_noise", value, lambda b: b.step.rounding_noise,
-           "The mean abs difference in log-prob between two of the trainer's passes that only "
-           "round differently, on 1 sample in 64. In float32 it is not measured, and taken as 0."),
-    Metric("train_inference_mismatch/train_rollout_logprob_diff", seq, lambda b: -b.gap,
-           "roll - old.", ("train/train_rollout_logprob_diff",), Split.POSITION),
-    Metric("train_inference_mismatch/tis", seq, lambda b: b.token_weight,
-           "e^d, not truncated.", ("train/tis",), Split.OUTCOME),
-    Metric("train_inference_mismatch/tis_abs", seq, lambda b: abs(b.token_weight - 1),
-           "abs(e^d - 1).", ("train/tis_abs",), Split.OUTCOME),
-    Metric("train_inference_mismatch/tis_clipfrac", seq, _altered,
-           "Tokens whose weight was truncated or masked.", ("train/tis_clipfrac",), Split.OUTCOME),
-    Metric("train_inference_mismatch/rollout_log_probs", seq, lambda b: b.token.rollout_logprobs,
-           "roll.", ("rollout/rollout_log_probs",)),
-    Metric("train_inference_mismatch/fresh_logprob_abs_diff", tok,
+    step_stat("train_inference_mismatch/rounding_noise", "The mismatch that rounding alone causes: "
+              "the mean absolute log-prob difference between two trainer passes that differ only "
+              "in rounding, on 1 sample in 64. In float32 it is not measured, and taken as 0."),
+    Metric("train_inference_mismatch/train_rollout_logprob_diff", sequence_mean, lambda b: -b.gap,
+           "A token's log-prob under the sampling engine minus that under the trainer.",
+           ("train/train_rollout_logprob_diff",), Split.POSITION),
+    Metric("train_inference_mismatch/tis", sequence_mean, lambda b: b.token_weight,
+           f"The importance ratio before truncation: {_RATIO}.", ("train/tis",), Split.OUTCOME),
+    Metric("train_inference_mismatch/tis_abs", sequence_mean, lambda b: abs(b.token_weight - 1),
+           f"The distance from 1 of {_RATIO}.", ("train/tis_abs",), Split.OUTCOME),
+    Metric("train_inference_mismatch/tis_clipfrac", sequence_mean, _altered,
+           "The share of tokens whose importance weight was truncated or masked.",
+           ("train/tis_clipfrac",), Split.OUTCOME),
+    Metric("train_inference_mismatch/rollout_log_probs", sequence_mean,
+           lambda b: b.token.rollout_logprobs, "The sampling engine's log-prob of a sampled token.",
+           ("rollout/rollout_log_probs",)),
+    Metric("train_inference_mismatch/fresh_logprob_abs_diff", token_mean,
            lambda b: np.where(_staleness(b) == 0, abs(b.gap), np.nan),
-           "With `rollout.carry_over`: abs(d) on the tokens that the current weights sampled. The "
-           "other metrics here also hold the older tokens' drift.",
-           healthy="As `train_rollout_logprob_abs_diff` without carry-over."),
-    Metric("rollout/staleness/mean", tok, _staleness,
-           "With `rollout.carry_over`: the steps since the weights that sampled a token."),
-    Metric("rollout/staleness/max", highest, _staleness,
-           "The same. It never exceeds `rollout.max_staleness`."),
-    Metric("rollout/stale_token_frac", tok, lambda b: 1.0 * (_staleness(b) > 0),
-           "Tokens that older weights sampled."),
+           "With `rollout.carry_over`: the absolute log-prob difference of trainer and engine on "
+           "tokens that the current weights sampled. Other mismatch metrics include older tokens.",
+           healthy="As for `train_rollout_logprob_abs_diff` in a run without carry-over."),
+    Metric("rollout/staleness/mean", token_mean, _staleness,
+           f"With `rollout.carry_over`: {_STALENESS} It never exceeds `rollout.max_staleness`."),
+    *statistics("rollout/staleness/{}", _staleness, _STALENESS, "max"),
+    Metric("rollout/stale_token_frac", token_mean, lambda b: 1.0 * (_staleness(b) > 0),
+           "The share of tokens that were sampled by weights older than the trainer's."),
 
-    Metric("training/rollout_probs_diff_mean", tok, _probability_gap, "abs(e^old - e^roll).",
+    Metric("training/rollout_probs_diff_mean", token_mean, _probability_gap, f"The {_PROB_GAP}",
            healthy=f"Under 0.005, or 0.02 for a small model in bfloat16. {_FIX}"),
-    Metric("training/rollout_probs_diff_max", highest, _probability_gap, "The same."),
-    Metric("training/rollout_probs_diff_std", sd1, _probability_gap, "The same."),
-    Metric("training/rollout_probs_diff_valid", value, lambda b: len(b.gap) > 0,
-           "1 if the step has any token, else 0."),
+    *statistics("training/rollout_probs_diff_{}", _probability_gap, f"the {_PROB_GAP}", "max std"),
+    Metric("training/rollout_probs_diff_valid", scalar, lambda b: len(b.gap) > 0,
+           "1 if the step has any token to compare, else 0."),
     Metric("training/rollout_actor_probs_pearson_corr", pearson, _probabilities,
-           "e^old against e^roll."),
+           "The correlation between the tokens' probabilities under the trainer and the engine."),
 
-    Metric("rollout_corr/kl", tok, lambda b: -b.gap,
-           "-d, an estimate of KL(engine, trainer) that can be negative."),
-    Metric("rollout_corr/k3_kl", tok, lambda b: np.expm1(b.gap) - b.gap,
-           "e^d - d - 1, an estimate that cannot.", (), Split.OUTCOME,
-           healthy="Near 2e-4 for a dense model in bfloat16. If it grows, keep "
-           "`objective.importance` on and find where with the splits."),
-    Metric("rollout_corr/chi2_token", tok, lambda b: b.token_weight**2 - 1, "e^2d - 1."),
-    Metric("rollout_corr/chi2_seq", smp, lambda b: bounded_exp(b.sums(b.gap)) ** 2 - 1,
-           "exp(2 sum d) - 1."),
-    Metric("rollout_corr/training_log_ppl", seq, lambda b: -b.token.old_logprobs, "-old."),
-    Metric("rollout_corr/rollout_log_ppl", seq, lambda b: -b.token.rollout_logprobs, "-roll."),
-    Metric("rollout_corr/training_ppl", smp, lambda b: np.exp(-b.means(b.token.old_logprobs)),
-           "Each response's perplexity under the trainer."),
-    Metric("rollout_corr/rollout_ppl", smp, lambda b: np.exp(-b.means(b.token.rollout_logprobs)),
-           "The same under the engine."),
-    Metric("rollout_corr/log_ppl_diff", smp, lambda b: -b.means(b.gap),
-           "D, a response's mean of -d."),
-    Metric("rollout_corr/log_ppl_abs_diff", smp, lambda b: abs(b.means(b.gap)), "abs(D)."),
-    Metric("rollout_corr/log_ppl_diff_max", highest, lambda b: -b.means(b.gap), "D."),
-    Metric("rollout_corr/log_ppl_diff_min", lowest, lambda b: -b.means(b.gap), "D."),
-    Metric("rollout_corr/ppl_ratio", smp, lambda b: np.exp(-b.means(b.gap)), "e^D."),
+    Metric("rollout_corr/kl", token_mean, lambda b: -b.gap, "The KL from the sampling engine to "
+           "the trainer, estimated by the difference of their log-probs. It can be negative."),
+    Metric("rollout_corr/k3_kl", token_mean, lambda b: np.expm1(b.gap) - b.gap,
+           "The KL from the sampling engine to the trainer, by the k3 estimator, which is never "
+           "negative.", (), Split.OUTCOME, chart="whole", healthy="Near 2e-4 for a dense model in "
+           "bfloat16. If it grows, keep `objective.importance` on and look for it in the splits."),
+    Metric("rollout_corr/chi2_token", token_mean, lambda b: b.token_weight**2 - 1,
+           "The chi-squared divergence per token: the squared importance ratio, minus 1."),
+    Metric("rollout_corr/chi2_seq", sample_mean, lambda b: bounded_exp(b.sums(b.gap)) ** 2 - 1,
+           "The chi-squared divergence per response: the squared product of its ratios, minus 1."),
+    Metric("rollout_corr/training_log_ppl", sequence_mean, lambda b: -b.token.old_logprobs,
+           "A response's log-perplexity under the trainer."),
+    Metric("rollout_corr/rollout_log_ppl", sequence_mean, lambda b: -b.token.rollout_logprobs,
+           "A response's log-perplexity under the sampling engine."),
+    Metric("rollout_corr/training_ppl", sample_mean,
+           lambda b: np.exp(-b.means(b.token.old_logprobs)),
+           "A response's perplexity under the trainer."),
+    Metric("rollout_corr/rollout_ppl", sample_mean,
+           lambda b: np.exp(-b.means(b.token.rollout_logprobs)),
+           "A response's perplexity under the sampling engine."),
+    Metric("rollout_corr/log_ppl_diff", sample_mean, lambda b: -b.means(b.gap),
+           f"The mean of {_LOG_PPL_GAP}"),
+    Metric("rollout_corr/log_ppl_abs_diff", sample_mean, lambda b: abs(b.means(b.gap)),
+           f"The absolute value of {_LOG_PPL_GAP}"),
+    *statistics("rollout_corr/log_ppl_diff_{}", lambda b: -b.means(b.gap), _LOG_PPL_GAP, "max min"),
+    Metric("rollout_corr/ppl_ratio", sample_mean, lambda b: np.exp(-b.means(b.gap)),
+           "A response's perplexity under the trainer, divided by that under the engine."),
 
-    *mmm("rollout_corr/rollout_is", lambda b: b.weight, "w over tokens.", joint="_"),
-    Metric("rollout_corr/rollout_is_std", sd0, _clamped, "v, which is w clamped to [1/C, C]."),
-    Metric("rollout_corr/rollout_is_eff_sample_size", value, _effective_share,
-           "tok(v)^2 / tok(v^2).",
-           healthy="Near 1. Under 0.3, a few tokens own the gradient: remove the mismatch's "
-           "cause, or set `objective.importance=token`."),
-    Metric("rollout_corr/rollout_is_ratio_fraction_high", mean, lambda b: _outside(b, True, False),
-           "Tokens with w > C; responses, with sequence weights."),
-    Metric("rollout_corr/rollout_is_ratio_fraction_low", mean, lambda b: _outside(b, False, False),
-           "The same with w < 1/C."),
-    *mmm("rollout_corr/rollout_is_seq", lambda b: b.means(b.weight),
-         "A response's mean w.", joint="_"),
-    Metric("rollout_corr/rollout_is_seq_std", sd1, lambda b: b.means(b.weight), "The same."),
-    Metric("rollout_corr/rollout_is_seq_max_deviation", highest,
-           lambda b: abs(b.means(b.weight) - 1), "Its distance from 1."),
-    Metric("rollout_corr/rollout_is_seq_fraction_high", smp, lambda b: _outside(b, True, True),
-           "Responses whose mean w is over C."),
-    Metric("rollout_corr/rollout_is_seq_fraction_low", smp, lambda b: _outside(b, False, True),
-           "Responses whose mean w is under 1/C."),
+    *statistics("rollout_corr/rollout_is_{}", lambda b: b.weight,
+                "the tokens' importance weights, before truncation or masking."),
+    Metric("rollout_corr/rollout_is_std", population_std, _clamped, "The standard deviation of the "
+           "importance weights, clamped between `objective.importance_max` and its inverse."),
+    Metric("rollout_corr/rollout_is_eff_sample_size", scalar, _effective_share,
+           "The effective sample size, as a share of the tokens: the squared mean of the clamped "
+           "importance weights over their mean square.", healthy="Near 1. Under 0.3, a few tokens "
+           "dominate the gradient: remove the mismatch, or set `objective.importance=token`."),
+    *statistics("rollout_corr/rollout_is_seq_{}", lambda b: b.means(b.weight),
+                "each response's average importance weight.", "mean max min std"),
+    *statistics("rollout_corr/rollout_is_seq_{}_deviation", lambda b: abs(b.means(b.weight) - 1),
+                "the distance from 1 of a response's average importance weight.", "max"),
+    *(Metric(f"rollout_corr/rollout_is_ratio_fraction_{side}", mean, partial(_outside, side, False),
+             f"The share of importance weights {bound}. A sequence weight counts once.")
+      for side, bound in _BOUNDS.items()),
+    *(Metric(f"rollout_corr/rollout_is_seq_fraction_{side}", sample_mean,
+             partial(_outside, side, True),
+             f"The share of responses whose average importance weight is {bound}.")
+      for side, bound in _BOUNDS.items()),
 ]
 # fmt: on

@@ -5,8 +5,8 @@ from collections import Counter
 import numpy as np
 
 from glassloop.metrics.batch import Batch
-from glassloop.metrics.metric import Metric, mmm
-from glassloop.metrics.reducers import mean, sd1, seq, share, smp, total, value
+from glassloop.metrics.metric import Metric, statistics, step_stat
+from glassloop.metrics.reducers import mean, sample_mean, sample_share, scalar, sequence_mean, total
 from glassloop.metrics.splits import Split
 
 
@@ -22,51 +22,50 @@ def _has_signal(b: Batch) -> np.ndarray:
 
 # fmt: off
 METRICS = [
-    Metric("reward/raw_reward", smp, lambda b: b.sample.score,
-           "The score, before any penalty.", ("rollout/raw_reward",), Split.OUTCOME),
-    Metric("reward/accuracy", smp, lambda b: b.sample.correct,
+    Metric("reward/raw_reward", sample_mean, lambda b: b.sample.score, "The reward's score, before "
+           "any penalty.", ("rollout/raw_reward",), Split.OUTCOME, chart="category"),
+    Metric("reward/accuracy", sample_mean, lambda b: b.sample.correct,
            "The share of the judged samples that are correct.", (), Split.CATEGORY),
-    Metric("reward/count_frac", share, lambda b: None, "The split's size.", (), Split.OUTCOME),
-    Metric("reward/all_correct_group_frac", smp, lambda b: b.group_range(b.sample.correct)[0],
-           "Groups in which every judged sample is correct.", (), Split.CATEGORY,
-           healthy="Near 1, the task is too easy: use harder rows."),
-    Metric("reward/all_incorrect_group_frac", smp,
+    Metric("reward/count_frac", sample_share, lambda b: None,
+           "The share of the step's samples that are in this split.", (), Split.OUTCOME),
+    Metric("reward/all_correct_group_frac", sample_mean,
+           lambda b: b.group_range(b.sample.correct)[0],
+           "The share of groups in which every judged sample is correct.", (), Split.CATEGORY,
+           healthy="If it is near 1, the task is too easy: use harder rows."),
+    Metric("reward/all_incorrect_group_frac", sample_mean,
            lambda b: 1 - b.group_range(b.sample.correct)[1],
-           "Groups in which none is.", (), Split.CATEGORY,
-           healthy="Near 1, the task is too hard or answers are not found: see "
-           "`reward/incorrect_format` and the truncation."),
-    Metric("reward/signal_group_frac", smp, _has_signal,
-           "Groups whose rewards differ. Only these give a policy gradient.", (), Split.CATEGORY,
-           healthy="Over 0.1. Below, raise `rollout.samples_per_prompt` or `rollout.max_refills`."),
-    Metric("rollout/zero_std/count_<R>", value, _constant_groups,
-           "Groups whose rewards all equal R, rounded to one decimal."),
+           "The share of groups in which no judged sample is correct.", (), Split.CATEGORY,
+           healthy="If it is near 1, the task is too hard or the reward finds no answers: see "
+           "`reward/incorrect_format` and `response_stats/truncated_frac`."),
+    Metric("reward/signal_group_frac", sample_mean, _has_signal, "The share of groups whose "
+           "rewards differ. Only these give a policy gradient.", (), Split.CATEGORY, chart="whole",
+           healthy="Over 0.1. Else raise `rollout.samples_per_prompt` or `rollout.max_refills`."),
+    Metric("rollout/zero_std/count_<R>", scalar, _constant_groups,
+           "The number of groups whose rewards all equal R, rounded to one decimal."),
     Metric("reward/errors", total, lambda b: b.sample.failed,
-           "Samples on which the reward raised or returned nonsense.",
+           "The number of samples on which the reward raised or returned an invalid result.",
            healthy="0. Otherwise read the trajectories' `error` column."),
-    Metric("reward/timeouts", total, lambda b: b.sample.timed_out,
-           "Samples on which it ran out of time.",
-           healthy="0. Otherwise raise `reward.timeout_s`."),
+    Metric("reward/timeouts", total, lambda b: b.sample.timed_out, "The number of samples on which "
+           "the reward timed out.", healthy="0. Otherwise raise `reward.timeout_s`."),
     Metric("reward/unjudged", total, lambda b: b.sample.unjudged,
-           "Samples for which it returned None."),
-    Metric("reward/<name>", smp, lambda b: b.extras,
-           "Each further number that a reward returns. The built-in ones give `incorrect_format`, "
-           "1 when they find no answer."),
-    Metric("rollout/discarded_groups", value, lambda b: b.step.discarded_groups,
-           "With refills: groups that were sampled but not trained on."),
+           "The number of samples for which the reward returned None."),
+    Metric("reward/<name>", sample_mean, lambda b: b.extras, "An extra number that the reward "
+           "returns. Built-in rewards return `incorrect_format`: 1 when they find no answer."),
+    step_stat("rollout/discarded_groups",
+              "With `rollout.max_refills`: the number of groups sampled but not trained on."),
     Metric("rollout/sampled_raw_reward", mean, lambda b: b.step.sampled_scores,
-           "With refills: the score of all that was sampled, discarded groups included."),
-    *mmm("critic/score", lambda b: np.where(b.counts > 0, b.sample.score, np.nan),
-         "The score of each response that is not empty."),
-    *mmm("critic/rewards", lambda b: np.where(b.counts > 0, b.sample.reward, np.nan),
-         "The same after penalties."),
+           "With `rollout.max_refills`: the mean score of all samples, even discarded ones."),
+    *statistics("critic/score/{}", lambda b: np.where(b.counts > 0, b.sample.score, np.nan),
+                "the scores of non-empty responses, before penalties."),
+    *statistics("critic/rewards/{}", lambda b: np.where(b.counts > 0, b.sample.reward, np.nan),
+                "the rewards of non-empty responses, after penalties."),
 
-    Metric("reward/rewards", smp, lambda b: b.sample.advantage,
-           "A, the reward normalised in its group.",
-           ("rollout/rewards", "grpo_loss/advantage_mean")),
-    Metric("grpo_loss/advantage_std", sd1, lambda b: b.sample.advantage, "A over samples."),
-    Metric("reward/advantages", seq, lambda b: b.advantage, "A.",
-           ("reward/returns", "rollout/advantages", "rollout/returns")),
-    *mmm("critic/advantages", lambda b: b.advantage,
-         "A over tokens. The mean is negative when worse answers are longer.", "critic/returns"),
+    Metric("reward/rewards", sample_mean, lambda b: b.sample.advantage, "The advantage: a sample's "
+           "reward relative to its group.", ("rollout/rewards", "grpo_loss/advantage_mean")),
+    *statistics("grpo_loss/advantage_{}", lambda b: b.sample.advantage, "the advantages.", "std"),
+    Metric("reward/advantages", sequence_mean, lambda b: b.advantage, "The advantage of non-empty "
+           "responses.", ("reward/returns", "rollout/advantages", "rollout/returns")),
+    *statistics("critic/advantages/{}", lambda b: b.advantage, "the advantage over all tokens. "
+                "The mean is negative when worse responses are longer.", alias="critic/returns/{}"),
 ]
 # fmt: on

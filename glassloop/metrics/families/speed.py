@@ -1,48 +1,46 @@
 """Time and load: each phase lasts as long as its slowest rank takes."""
 
-from collections.abc import Callable
+from operator import attrgetter
+from typing import Any
 
 import numpy as np
 
 from glassloop.metrics.batch import Batch, Unmeasured
-from glassloop.metrics.metric import Metric, mmm
-from glassloop.metrics.reducers import highest, lowest, smp, total, value
+from glassloop.metrics.metric import Metric, statistics, step_stat
+from glassloop.metrics.reducers import sample_mean, scalar, total
 from glassloop.metrics.splits import Split
 
-_PHASES = {
-    "step": "The whole step: every phase from `gen` to `sync_weights`.",
-    "gen": "Sampling. Grading runs beside it.",
-    "reward": "The wait for the grades that were still open after sampling.",
-    "adv": "Penalties, advantages and self-distillation's hints.",
-    "teacher": "The wait for a server after sampling, moving a teacher, its entropy pass and its "
-    "average. A local teacher's scoring counts in `old_log_prob` and `update_actor`.",
-    "ref": "The reference model's pass.",
-    "old_log_prob": "Forward-only passes of the policy. Absent from a step that needs none.",
-    "update_actor": "Forward and backward passes, and the optimizer.",
-    "update_kl": "The pass behind `policy_shift/update_kl`.",
-    "rounding_noise": "In 16 bits, the pass behind `train_inference_mismatch/rounding_noise`.",
-    "sync_weights": "Copying the weights into the engine.",
-    "testing": "Validation.",
-    "save_checkpoint": "Writing a checkpoint.",
-    "start_profile": "Starting the profiler, on `train.profile_steps`.",
-    "stop_profile": "Stopping it and writing the trace.",
+PHASES = {
+    "step": "the whole step, which holds every phase from `gen` to `sync_weights`.",
+    "gen": "sampling. Grading runs at the same time.",
+    "reward": "waiting for the grades that were unfinished when sampling ended.",
+    "adv": "computing penalties, advantages and self-distillation's hints.",
+    "teacher": "waiting for a served teacher, or moving a local one, computing its entropy and "
+    "updating its EMA. A local teacher's scoring counts in `old_log_prob` and `update_actor`.",
+    "ref": "the reference model's forward pass.",
+    "old_log_prob": "the policy's forward-only passes. Absent from a step that needs none.",
+    "update_actor": "the forward and backward passes and the optimizer.",
+    "update_kl": "the forward pass that measures `policy_shift/update_kl`.",
+    "rounding_noise": "measuring `train_inference_mismatch/rounding_noise`, in 16 bits only.",
+    "sync_weights": "copying the weights into the sampling engine.",
+    "testing": "validation.",
+    "save_checkpoint": "writing a checkpoint.",
+    "start_profile": "starting the profiler, on `train.profile_steps`.",
+    "stop_profile": "stopping the profiler and writing its trace.",
 }
-
-
-def _seconds(phase: str) -> Callable[[Batch], float]:
-    return lambda b: getattr(b.seconds, phase)
 
 
 def _tokens(b: Batch) -> np.ndarray:
     return b.sample.prompt_length + b.sample.response_length
 
 
-def _slowest(name: str) -> Callable[[Batch], float]:
+def _slowest(name: str, column: str, what: str, **more: Any) -> Metric:
     def of_slowest(b: Batch) -> float:
         seconds = b.sample.seconds + b.sample.get("tool_seconds", 0)
-        return getattr(b.sample, name)[seconds.argmax()]
+        return getattr(b.sample, column)[seconds.argmax()]
 
-    return of_slowest
+    meaning = f"The {what} of the slowest sample, by its generation and environment time together."
+    return Metric(f"timing_s/agent_loop/slowest/{name}", scalar, of_slowest, meaning, **more)
 
 
 def _in_order(b: Batch) -> np.ndarray:
@@ -63,66 +61,62 @@ def _utilisation(b: Batch, flops: list[str], phases: list[str]) -> float:
 
 # fmt: off
 METRICS = [
-    *(Metric(f"timing_s/{phase}", value, _seconds(phase), meaning,
-             ("perf/time_per_step",) if phase == "step" else ())
-      for phase, meaning in _PHASES.items()),
-    Metric("timing_per_token_ms/gen", value,
+    *(Metric(f"timing_s/{phase}", scalar, attrgetter(f"seconds.{phase}"),
+             f"Seconds spent on {what}", ("perf/time_per_step",) if phase == "step" else ())
+      for phase, what in PHASES.items()),
+    Metric("timing_per_token_ms/gen", scalar,
            lambda b: 1000 * b.seconds.gen / b.step.sampled_tokens,
-           "Per response token, those of discarded groups included."),
-    Metric("timing_per_token_ms/adv", value, lambda b: 1000 * b.seconds.adv / _tokens(b).sum(),
-           "Per token of prompt or response."),
-    Metric("timing_per_token_ms/update_actor", value,
-           lambda b: 1000 * b.seconds.update_actor / _tokens(b).sum(), "The same."),
-    *mmm("timing_s/agent_loop/generate_sequences", lambda b: b.sample.seconds,
-         "Each sample's seconds, from submission to its last token, over all its turns."),
-    Metric("timing_s/agent_loop/tool_calls/mean", smp, lambda b: b.sample.tool_seconds,
-           "Each episode's seconds in its environment.", (), Split.OUTCOME),
-    Metric("timing_s/agent_loop/tool_calls/max", highest, lambda b: b.sample.tool_seconds,
-           "The same."),
-    Metric("timing_s/agent_loop/tool_calls/min", lowest, lambda b: b.sample.tool_seconds,
-           "The same."),
-    Metric("timing_s/agent_loop/slowest/generate_sequences", value, _slowest("seconds"),
-           "The generation seconds of the sample with the largest sum of both times.",
-           healthy="Within a few times the mean. Far above, one response holds up every rank: "
-           "set `rollout.carry_over`, or lower `rollout.max_new_tokens`."),
-    Metric("timing_s/agent_loop/slowest/tool_calls", value, _slowest("tool_seconds"),
-           "Its seconds in the environment."),
-    Metric("timing_s/agent_loop/slowest/prompt_length", value, _slowest("prompt_length"),
-           "Its prompt's tokens."),
-    Metric("timing_s/agent_loop/slowest/response_length", value, _slowest("response_length"),
-           "Its response's tokens."),
+           "Milliseconds of sampling per response token, including those of discarded groups."),
+    Metric("timing_per_token_ms/adv", scalar, lambda b: 1000 * b.seconds.adv / _tokens(b).sum(),
+           "Milliseconds of computing advantages per token of prompt or response."),
+    Metric("timing_per_token_ms/update_actor", scalar,
+           lambda b: 1000 * b.seconds.update_actor / _tokens(b).sum(),
+           "Milliseconds of the update per token of prompt or response."),
+    *statistics("timing_s/agent_loop/generate_sequences/{}", lambda b: b.sample.seconds,
+                "a sample's seconds from submission to its last token, summed over its turns."),
+    Metric("timing_s/agent_loop/tool_calls/mean", sample_mean, lambda b: b.sample.tool_seconds,
+           "The mean of an episode's seconds in its environment.", (), Split.OUTCOME),
+    *statistics("timing_s/agent_loop/tool_calls/{}", lambda b: b.sample.tool_seconds,
+                "an episode's seconds in its environment.", "max min"),
+    _slowest("generate_sequences", "seconds", "generation time",
+             healthy="Within a few times the mean. Far above that, one response holds up every "
+             "rank: set `rollout.carry_over`, or lower `rollout.max_new_tokens`."),
+    _slowest("tool_calls", "tool_seconds", "environment time"),
+    _slowest("prompt_length", "prompt_length", "prompt length"),
+    _slowest("response_length", "response_length", "response length"),
 
-    Metric("perf/total_num_tokens", total, _tokens, "Prompt and response tokens of every sample."),
-    Metric("perf/throughput", value,
+    Metric("perf/total_num_tokens", total, _tokens, "The step's prompt and response tokens."),
+    Metric("perf/throughput", scalar,
            lambda b: _tokens(b).sum() / (b.seconds.step * b.step.world_size),
-           "Those tokens, per second and device."),
-    Metric("perf/mfu/actor", value,
+           "Prompt and response tokens per second and device, over the whole step.", chart="whole"),
+    Metric("perf/mfu/actor", scalar,
            lambda b: _utilisation(b, ["training_flops", "scoring_flops"],
                                   ["update_actor", "old_log_prob"]),
-           "The share of the devices' peak that the policy's passes reached. It counts the "
-           "work really done: 6 FLOPs for each weight that a trained token meets, and 6 layers "
-           "width len^2; 4 for a frozen weight, and a third without a backward pass. A shared "
-           "prompt counts once, the head on response tokens alone, and embeddings not at all, so "
-           "it reads lower than verl's. "
-           "A local teacher's pass counts too. An unknown peak is measured with a matrix product."),
-    Metric("perf/mfu/actor_infer", value,
+           "Model FLOPs utilisation: the share of the devices' peak that the passes of the policy "
+           "and of a local teacher reached. A trained token costs 6 FLOPs per weight (4 if it is "
+           "frozen), and attention 6 x layers x width x length^2; a forward-only pass costs a "
+           "third. A shared prompt counts once, the head only on responses, and embeddings never, "
+           "so it reads lower than verl's. An unknown peak is measured with a matrix product."),
+    Metric("perf/mfu/actor_infer", scalar,
            lambda b: _utilisation(b, ["scoring_flops"], ["old_log_prob"]),
-           "The same for the forward-only passes alone."),
-    Metric("perf/shared_prompt_saved_frac", value,
+           "The share of the devices' peak FLOPs that the forward-only passes reached."),
+    Metric("perf/shared_prompt_saved_frac", scalar,
            lambda b: 1 - b.step.fed_tokens / b.step.unshared_tokens,
-           "The share of the update's tokens that were not computed, as a sibling had the prompt."),
-    Metric("perf/skipped_backward_frac", value, lambda b: b.step.skipped_tokens / b.step.fed_tokens,
-           "The share of the remaining tokens that had no gradient, and so no backward pass."),
-    Metric("perf/max_memory_allocated_gb", value, lambda b: b.step.allocated_memory,
-           "torch's peak GiB on the fullest GPU."),
-    Metric("perf/max_memory_reserved_gb", value, lambda b: b.step.reserved_memory,
-           "The same, with what its allocator holds in reserve."),
-    Metric("perf/cpu_memory_used_gb", value, lambda b: b.step.host_memory,
-           "GiB in use on the fullest host, by all its processes."),
-    *mmm("global_seqlen", _in_order, "Tokens per rank, if each took an equal run of samples."),
-    Metric("global_seqlen/minmax_diff", value, lambda b: np.ptp(_in_order(b)), "Their range."),
-    Metric("global_seqlen/balanced_max", highest, _balanced,
-           "Tokens of the samples that each rank did take."),
-    Metric("global_seqlen/balanced_min", lowest, _balanced, "The same."),
+           "The share of the update's tokens saved by computing a group's prompt only once."),
+    Metric("perf/skipped_backward_frac", scalar,
+           lambda b: b.step.skipped_tokens / b.step.fed_tokens,
+           "The share of the computed tokens that had no gradient, and so no backward pass."),
+    step_stat("perf/max_memory_allocated_gb",
+              "The peak GiB that torch allocated on the fullest GPU.", stat="allocated_memory"),
+    step_stat("perf/max_memory_reserved_gb", "The peak GiB that torch reserved on the fullest GPU.",
+              stat="reserved_memory"),
+    step_stat("perf/cpu_memory_used_gb", "The GiB that all processes use on the fullest host.",
+              stat="host_memory"),
+    *statistics("global_seqlen/{}", _in_order,
+                "a rank's tokens, if the samples were dealt out in order and in equal numbers."),
+    Metric("global_seqlen/minmax_diff", scalar, lambda b: np.ptp(_in_order(b)),
+           "`global_seqlen/max` minus `global_seqlen/min`."),
+    *statistics("global_seqlen/balanced_{}", _balanced,
+                "the tokens that a rank really trained on, after balancing.", "max min"),
 ]
 # fmt: on

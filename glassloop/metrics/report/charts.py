@@ -1,106 +1,76 @@
-"""Which chart each key is drawn on: a metric's splits share one."""
+"""Decides which chart each key is drawn on. All of a metric's splits share one chart."""
 
 import re
 from collections.abc import Iterable
 from typing import Any
 from urllib.parse import unquote
 
-from glassloop.metrics import validation
 from glassloop.metrics.custom import SECTION
 from glassloop.metrics.families import distillation, mismatch, policy, responses, rewards, speed
-from glassloop.metrics.splits import THIRDS, TURNS, Split
+from glassloop.metrics.splits import TEACHER, THIRDS, TURNS, Split
+from glassloop.metrics.validation import STATISTICS
 from glassloop.text import printable
 
-_FAMILIES = {
-    "Policy": [policy],
-    "Reward": [rewards, responses],
-    "Mismatch": [mismatch],
-    "Distillation": [distillation],
+SECTIONS = {
+    "Policy": policy.METRICS,
+    "Reward": rewards.METRICS + responses.METRICS,
+    "Mismatch": mismatch.METRICS,
+    "Distillation": distillation.METRICS,
     "Validation": [],
-    "Time": [speed],
+    "Time": speed.METRICS,
     "Other": [],
 }
-SECTIONS = list(_FAMILIES)
-# The charts that start open, and the split that each starts with.
-_OPEN = {
-    "optimization/entropy": "",
-    "optimization/grad_norm": "",
-    "policy_shift/update_kl": "",
-    "grpo_loss/kl_divergence_mean": "",
-    "reward/raw_reward": "category",
-    "reward/signal_group_frac": "",
-    "response_stats/response_len": "correctness",
-    "response_stats/truncated_frac": "",
-    "train_inference_mismatch/train_rollout_logprob_abs_diff": "position",
-    "rollout_corr/k3_kl": "",
-    "gkd/loss": "turn",
-    "gkd/teacher_student_gap": "turn",
-    "gkd/topk_overlap": "",
-    "self_distillation/reprompt_sample_fraction": "",
-    "val/acc/mean": "category",
-    "val/gkd/loss": "",
-    "timing_s": "phase",
-    "perf/throughput": "",
-}
-_PARTS = {"correct": "correctness", "incorrect": "correctness"}
-_PARTS |= dict.fromkeys(THIRDS, "position") | dict.fromkeys(TURNS, "turn")
-_VALIDATION = re.compile(r"val-(?:core|aux)/(.+?)/([^/]+/\w+@\d+(?:/mean|/std)?|[a-z]+)")
+# The charts that start open, each with its first split. The last three have no `Metric`.
+_OPEN = {m.name: m.chart for metrics in SECTIONS.values() for m in metrics if m.chart}
+_OPEN |= {"val/acc/mean": "category", "val/gkd/loss": "whole", "timing_s": "phase"}
+_KINDS = {"correct": "correctness", "incorrect": "correctness"}
+_KINDS |= dict.fromkeys(THIRDS, "position") | dict.fromkeys(TURNS, "turn")
+_PHASES = {f"timing_s/{phase}": phase for phase in speed.PHASES}
+_VALIDATION = re.compile(r"val-(?:core|aux)/(.+?)/([^/]+/(\w+)@\d+(?:/mean|/std)?|[a-z]+)")
 _VALIDATION_GAP = re.compile(r"val-(?:core|aux)/(.+?)/(gkd/.+)")
-
-
-def _declared() -> dict[str, tuple[str, str, bool]]:
-    """Each name's section, meaning and whether it has splits, in the order of the declarations."""
-    found = {}
-    for section, families in _FAMILIES.items():
-        before = ""
-        for metric in (metric for family in families for metric in family.METRICS):
-            meaning = f"{metric.meaning} Healthy: {metric.healthy}".removesuffix(" Healthy: ")
-            if re.search(
-                r"\b([Tt]he same|likewise|those|Its|Their|none is|that cannot)\b", meaning
-            ):
-                meaning += before  # it leans on the entry above it
-            else:
-                before = f" (Compare `{metric.name}`: {metric.meaning})"
-            for name in (metric.name, *metric.aliases):
-                found[name] = section, meaning, metric.split is not Split.NONE
-    return found
-
-
-_DECLARED = _declared()
-_CUSTOM = "Other", "One of `metrics.custom`.", True
+_SOURCE = re.compile(r"val-core/(.+)/(?:acc/mean@|gkd).*")
+_CATEGORY = re.compile(r"(?:reward|val-aux/.+)/([^/]+)/(?:count_frac|prompts)")
+# For each declared name: its section, its meaning, and whether it has splits.
+_DECLARED = {
+    name: (section, m.meaning + (m.healthy and f" Healthy: {m.healthy}"), m.split is not Split.NONE)
+    for section, metrics in SECTIONS.items()
+    for m in metrics
+    for name in (m.name, *m.aliases)
+}
+_CUSTOM = "Other", "A metric of your own, from `metrics.custom`.", True
 
 
 def lay_out(keys: Iterable[str]) -> list[dict[str, Any]]:
-    """The charts. Each has `lines`: a key, its label, and the split that it belongs to."""
+    """The charts for these keys. Each of a chart's `lines` has a key, a label and a split."""
     keys = list(keys)
-    sources = {m[1] for key in keys if (m := re.fullmatch(r"val-core/(.+)/(acc/mean@|gkd).*", key))}
+    sources = {match[1] for key in keys if (match := _SOURCE.fullmatch(key))}
+    categories = {match[1] for key in keys if (match := _CATEGORY.fullmatch(key))}
     charts: dict[str, dict[str, Any]] = {}
     for key in keys:
-        name, section, meaning, label, split = _place(key, sources)
-        opened = _OPEN.get(re.sub(r"@\d+$", "", name))
-        new = {"name": printable(name), "section": section, "meaning": meaning}
-        chart = charts.setdefault(
-            name, {**new, "lines": [], "open": opened is not None, "split": opened or ""}
-        )
+        name, section, meaning, label, split = _place(key, sources, categories)
+        opened = _OPEN.get(re.sub(r"@\d+$", "", name), "")
+        about = {"name": printable(name), "section": section, "meaning": meaning}
+        start = {"open": bool(opened), "split": "" if opened == "whole" else opened}
+        chart = charts.setdefault(name, {**about, **start, "lines": []})
         chart["lines"].append({"key": key, "label": printable(label), "split": split})
     order = {name: number for number, name in enumerate([*_OPEN, *_DECLARED])}
     names = sorted(charts, key=lambda n: (not charts[n]["open"], order.get(n, len(order)), n))
     return [charts[name] | {"id": f"chart-{number}"} for number, name in enumerate(names)]
 
 
-def _place(key: str, sources: set[str]) -> tuple[str, str, str, str, str]:
-    """The chart's name, section and meaning, and the line's label and split."""
+def _place(key: str, sources: set[str], categories: set[str]) -> tuple[str, str, str, str, str]:
+    """Parse a key into its chart's name, section and meaning, and its line's label and split."""
     if match := _VALIDATION_GAP.fullmatch(key):
-        name, _, meaning, label, split = _place(match[2], sources)
+        name, _, meaning, label, split = _place(match[2], sources, categories)
         return f"val/{name}", "Validation", meaning, f"{match[1]} {label}".strip(), split
     if match := _VALIDATION.fullmatch(key):
-        subset, name = match.groups()
+        subset, name, statistic = match.groups()
         if subset == "num_turns":
             return f"val/num_turns/{name}", "Validation", _DECLARED["num_turns/mean"][1], "", ""
         split = "category" if subset not in sources and subset.rpartition("/")[0] in sources else ""
-        return f"val/{name}", "Validation", _validation_meaning(name), unquote(subset), split
-    if key in _DECLARED and re.fullmatch(r"timing_s/\w+", key):
-        phase = key.removeprefix("timing_s/")
+        meaning = f"On held-out prompts: {STATISTICS.get(statistic or name, '')}"
+        return f"val/{name}", "Validation", meaning, unquote(subset), split
+    if phase := _PHASES.get(key):
         meaning = "Seconds in each phase, which lasts as long as its slowest rank takes."
         return "timing_s", "Time", meaning, phase, "" if phase == "step" else "phase"
     first, *parts = key.split("/")
@@ -108,16 +78,15 @@ def _place(key: str, sources: set[str]) -> tuple[str, str, str, str, str]:
         name = "/".join([first, *parts[size:]])
         own = first == SECTION and size == len(parts) - 1
         if (found := _CUSTOM if own else _DECLARED.get(name)) and (not size or found[2]):
-            kinds = " and ".join(_PARTS.get(part, "category") for part in parts[:size])
-            return name, *found[:2], ", ".join(map(unquote, parts[:size])), kinds
+            split = " and ".join(_kind(part, categories) for part in parts[:size])
+            return name, *found[:2], ", ".join(map(unquote, parts[:size])), split
     stems = (name for name in _DECLARED if "<" in name and key.startswith(name.partition("<")[0]))
     section, meaning, _ = _DECLARED.get(next(stems, ""), ("Other", "", False))
     return key, section, meaning, "", ""
 
 
-def _validation_meaning(name: str) -> str:
-    word = re.sub(r"^[^/]+/|@.*", "", name)
-    entries = (text for key, text in validation.KEYS.items() if re.search(rf"[/{{,]{word}\b", key))
-    text = next(entries, "") if word.isalpha() else ""
-    draws = " k is the number of draws from a prompt's samples." * (word in ("worst", "maj"))
-    return f"On held-out prompts: {text}{draws}"
+def _kind(part: str, categories: set[str]) -> str:
+    """The kind of split that this part of a key stands for."""
+    if unquote(part).startswith(TEACHER) and part not in categories:
+        return "teacher"
+    return _KINDS.get(part, "category")

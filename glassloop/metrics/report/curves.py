@@ -10,9 +10,9 @@ import numpy as np
 
 from glassloop.metrics.families import METRICS
 
-_REPEATS = {alias: metric.name for metric in METRICS for alias in metric.aliases}
-_BYTES = 16 / 3  # of a float32 in base64
-_KEY_BYTES = 300  # for a key's name, wherever the page repeats it
+_ALIAS_OF = {alias: metric.name for metric in METRICS for alias in metric.aliases}
+_BYTES = 16 / 3  # The size of one float32 in base64.
+_KEY_BYTES = 300  # The room for a key's name, in all the places where the page repeats it.
 
 
 def packed(values: Any, dtype: str) -> str:
@@ -22,7 +22,7 @@ def packed(values: Any, dtype: str) -> str:
 
 class Curves:
     def __init__(self) -> None:
-        # Each key's steps and values in turn, which takes far less memory than lists.
+        # Steps and values alternate in one array per key, which takes far less memory than lists.
         self._points: defaultdict[str, array[float]] = defaultdict(lambda: array("d"))
 
     def add(self, step: int, row: Mapping[str, float]) -> None:
@@ -30,17 +30,17 @@ class Curves:
             self._points[key].extend((step, value))
 
     def pack(self, budget: int) -> dict[str, Any]:
-        """`curves` maps a key to its axis' number in `axes`, and its values there.
+        """In the result, `curves` maps a key to the index of its steps in `axes`, and its values.
 
-        Over the budget, each point is the mean of several steps: first in the splits alone.
+        To fit `budget` bytes, several steps are averaged into one point, first in the splits only.
         """
         points = {
             key: np.frombuffer(found).reshape(-1, 2)
             for key, found in self._points.items()
-            if key not in ("step", "format_version") and _REPEATS.get(key) not in self._points
+            if key not in ("step", "format_version") and _ALIAS_OF.get(key) not in self._points
         }
         steps = np.unique(np.concatenate([np.zeros(0), *(p[:, 0] for p in points.values())]))
-        # A frequent key takes the common axis, with gaps; validation's few steps are their own.
+        # Frequent keys share one axis, with gaps. Rare ones, such as validation's, keep their own.
         dense = {key for key, found in points.items() if 4 * len(found) > len(steps)}
         whole = {key for key in dense if key.count("/") < 2}
         rest = sum(2 * len(points[key]) for key in points.keys() - dense)

@@ -1,4 +1,4 @@
-"""The trajectories that a page has room for: whole groups, spread over the run."""
+"""Chooses the trajectories that fit in the report: whole groups, spread over the run."""
 
 import json
 from collections import Counter
@@ -17,7 +17,7 @@ from glassloop.metrics.report.curves import packed
 from glassloop.text import printable
 
 LEAST_STEPS, MOST_STEPS = 24, 300
-TOKEN_BYTES = 16  # a first guess, for the number of steps; the budget is kept by real sizes
+TOKEN_BYTES = 16  # A guess that sets the number of steps. The budget itself uses real sizes.
 _TEXTS = ("instance_id", "source", "category", "prompt", "answer")
 _OWN = ("repetition_id", "reward", "advantage", "correct", "finish_reason")
 _OWN_TEXTS = ("pred", "feedback", "error")
@@ -26,7 +26,7 @@ _COLUMNS = (*trajectories.READABLE, *_TOKENS, "teacher_gap")
 
 
 def choose_samples(folder: Path, wanted: Sequence[int], budget: int) -> dict[str, Any]:
-    """`steps` with their groups, and `left_out` in words. The `wanted` steps are among them."""
+    """Choose steps, including the `wanted` ones, and say in words what was left out."""
     counts, damaged = {}, []
     for held_out in (False, True):
         for step in trajectories.saved_steps(folder, held_out):
@@ -51,7 +51,7 @@ def choose_samples(folder: Path, wanted: Sequence[int], budget: int) -> dict[str
 
 
 def _affordable(folder: Path, counts: dict[tuple[bool, int], int], budget: int) -> int:
-    """How many whole steps the budget holds, going by the first."""
+    """Estimate from the first step's size how many whole steps fit in the budget."""
     for held_out, step in list(counts)[:1]:
         try:
             table = trajectories.read_table(folder, step, held_out, ["loss_mask"])
@@ -66,7 +66,7 @@ def _affordable(folder: Path, counts: dict[tuple[bool, int], int], budget: int) 
 def _spread(
     files: list[tuple[bool, int]], wanted: Sequence[int], count: int
 ) -> list[tuple[bool, int]]:
-    """The newest first, so that it is shown even if a single group is most of the budget."""
+    """Pick evenly spaced steps. The newest goes first, so that it shows even if it is large."""
     chosen = set(files) if len(files) <= count else {f for f in files if f[1] in wanted[:12]}
     for held_out, share in ((False, count - count // 6), (True, count // 6)):
         if own := [file for file in files if file[0] == held_out]:
@@ -75,7 +75,7 @@ def _spread(
 
 
 def _groups(table: pa.Table, allowance: int, most: int) -> tuple[list[dict[str, Any]], int, int]:
-    """The groups that fit, their bytes and the number of all. Odd ones and rare kinds go first."""
+    """The groups that fit, their bytes, and the number of all groups. Unusual ones come first."""
     members: dict[str, list[int]] = {}
     brief = table.select(["group_id", "category", "correct", "finish_reason", "error"]).to_pylist()
     for index, row in enumerate(brief):
@@ -109,7 +109,7 @@ def _group(rows: list[dict[str, Any]]) -> dict[str, Any]:
 
 def _sample(row: dict[str, Any], shared_prompt: str) -> dict[str, Any]:
     text, offsets = row["response"], row["text_offsets"]
-    # Cut here, by characters: JavaScript would count UTF-16 units.
+    # Split the text here, because the offsets count characters and JavaScript counts UTF-16 units.
     tokens = [printable(text[a:b]) for a, b in pairwise([0, *offsets[1:], len(text)])]
     runs = groupby(zip(row["turn"], row["loss_mask"], strict=True))
     shades = {"entropy": row["entropy"], "gap": row.get("teacher_gap")}
@@ -117,7 +117,7 @@ def _sample(row: dict[str, Any], shared_prompt: str) -> dict[str, Any]:
         shades["mismatch"] = np.subtract(row["old_logprobs"], row["rollout_logprobs"]).tolist()
     found = {name: row[name] for name in _OWN}
     found |= {name: printable(row[name]) for name in _OWN_TEXTS if row[name]}
-    if row["prompt"] != shared_prompt:  # an environment may open each episode differently
+    if row["prompt"] != shared_prompt:  # An environment may open each episode differently.
         found["prompt"] = printable(row["prompt"])
     return found | {
         "tokens": tokens,

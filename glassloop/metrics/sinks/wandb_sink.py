@@ -1,9 +1,8 @@
-"""wandb. No other module imports it, and this one only when it is on."""
+"""Logs to wandb. Only this module imports the library, and only if the run uses it."""
 
 import html
 import netrc
 import os
-import re
 import threading
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
@@ -20,25 +19,19 @@ from glassloop.errors import UserError
 from glassloop.files import replace_text
 from glassloop.metrics.diagnosis.finding import Finding
 from glassloop.metrics.families import METRICS
+from glassloop.metrics.trajectories import READABLE
 
-ANSWER_S = 60.0  # for wandb's local service, which queues what the server has yet to take
-FINISH_S = 300  # for the last uploads. `wandb sync` sends what a server that is away did not get.
-# Every other section is drawn against `step`.
-_AXES = {
-    "train/step": (
-        "train",
-        "policy_shift",
-        "train_inference_mismatch",
-        "optimization",
-        "grpo_loss",
-        "gkd",
-    ),
-    "rollout/step": ("rollout", "reward", "response_stats"),
-}
+ANSWER_S = 60.0  # The wait for wandb's local service, which queues uploads for the server.
+FINISH_S = 300  # The wait for the last uploads. `wandb sync` can send what is left later.
+# The x-axis of each section's charts. Sections that are not named here use `step`.
+_AXES = dict.fromkeys(("rollout", "reward", "response_stats"), "rollout/step") | dict.fromkeys(
+    ("train", "policy_shift", "train_inference_mismatch", "optimization", "grpo_loss", "gkd"),
+    "train/step",
+)
 
 
 def wandb_mode(run: RunConfig) -> str:
-    """`online`, `offline` or `off`."""
+    """Resolve `run.wandb` to `online`, `offline` or `off`."""
     mode: str = run.wandb
     if mode == "auto":
         asked = {"offline": "offline", "disabled": "off"}.get(os.environ.get("WANDB_MODE", ""))
@@ -54,7 +47,7 @@ def wandb_mode(run: RunConfig) -> str:
 
 
 def _has_key() -> bool:
-    """In the environment, or where `wandb login` puts it."""
+    """Whether there is a key in the environment, or in the file that `wandb login` writes."""
     if os.environ.get("WANDB_API_KEY") or os.environ.get("WANDB_IDENTITY_TOKEN_FILE"):
         return True
     host = urlsplit(os.environ.get("WANDB_BASE_URL", "https://api.wandb.ai")).netloc
@@ -84,23 +77,20 @@ class WandbSink:
         replace_text(kept_id, self._run.id)
         self.url = self._run.url if online else None
         self._run.define_metric("format_version", hidden=True)
-        for axis, sections in _AXES.items():
-            for section in sections:
-                self._run.define_metric(f"{section}/*", step_metric=axis)
         self._run.define_metric("num_turns", step_metric="rollout/step")
-        # A summary holds each key's last value, as verl's does; `best/` keeps the highest.
+        # wandb's summary holds each key's last value. Copies under `best/` keep the highest.
         self._run.define_metric("best/*", step_metric="step", summary="max", hidden=True)
-        for section in _other_sections():
-            self._run.define_metric(f"{section}/*", step_metric="step")
+        sections = {name.split("/")[0] for m in METRICS for name in (m.name, *m.aliases)}
+        for section in sorted(sections | {"val-core", "val-aux", "custom"}):
+            self._run.define_metric(f"{section}/*", step_metric=_AXES.get(section, "step"))
 
-    def log(self, row: Mapping[str, float]) -> None:
-        core = [key for key in row if re.fullmatch(r"val-core/.*(?<!/std)(?<!/loss)", key)]
-        # The step is a field: given as `step=`, wandb drops any row that is behind the newest.
+    def log(self, row: Mapping[str, float], best_of: Sequence[str]) -> None:
+        # The step goes in as a field. Given `step=`, wandb drops any row older than the newest.
         with _bounded(ANSWER_S):
-            self._run.log({**row, **{f"best/{key}": row[key] for key in core}})
+            self._run.log({**row, **{f"best/{key}": row[key] for key in best_of}})
 
-    def log_table(self, name: str, columns: list[str], rows: Sequence[Mapping[str, Any]]) -> None:
-        table = self._table(columns=columns, data=[[row[key] for key in columns] for row in rows])
+    def log_table(self, name: str, rows: Sequence[Mapping[str, Any]]) -> None:
+        table = self._table(list(READABLE), [[row[key] for key in READABLE] for row in rows])
         with _bounded(ANSWER_S):
             self._run.log({"step": rows[0]["step"], name: table})
 
@@ -120,14 +110,14 @@ class WandbSink:
             with _bounded(FINISH_S + ANSWER_S):
                 self._run.finish(exit_code=int(failed))
         except Exception:
-            with suppress(Exception, SystemExit):  # else it fails again, loudly, at exit
+            with suppress(Exception, SystemExit):  # Without this, wandb raises again at exit.
                 wandb.teardown()
             raise
 
 
 @contextmanager
 def _bounded(seconds: float) -> Iterator[None]:
-    """wandb's calls wait for ever on a service that hangs, but fail on one that has ended."""
+    """Kill wandb's service if a call takes too long. The call then fails instead of hanging."""
 
     def end_service() -> None:
         for child in psutil.Process().children():
@@ -141,9 +131,3 @@ def _bounded(seconds: float) -> Iterator[None]:
         yield
     finally:
         timer.cancel()
-
-
-def _other_sections() -> list[str]:
-    names = [name for metric in METRICS for name in (metric.name, *metric.aliases)]
-    sections = {name.split("/")[0] for name in names} | {"val-core", "val-aux", "custom"}
-    return sorted(sections.difference(*_AXES.values()))
