@@ -36,7 +36,7 @@ def test_imports_run_one_way():
         ("vllm", "rollout/engines/vllm_engine.py"),
         ("deepspeed", "trainer/model/zero.py"),
         ("peft", "trainer/model/lora.py"),
-        ("wandb", "metrics/wandb_sink.py"),
+        ("wandb", "metrics/sinks/wandb_sink.py"),
     ],
 )
 def test_each_outside_system_has_one_module(library, module):

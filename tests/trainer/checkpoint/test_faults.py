@@ -126,7 +126,7 @@ def test_running_out_of_memory_names_the_settings_that_help(task, models, tmp_pa
 def test_training_outlives_wandb(task, tmp_path, number):
     service = "[p for p in psutil.Process(trainer).children() if p.name() == 'wandb-core']"
     set_trap(task, "Row 4", f"import psutil; ({service})[0].send_signal({number})")
-    impatient = "from glassloop.metrics import wandb_sink; wandb_sink.ANSWER_S = 3; "
+    impatient = "from glassloop.metrics.sinks import wandb_sink; wandb_sink.ANSWER_S = 3; "
     rest = "import sys; from glassloop.scripts.cli import main; sys.exit(main(sys.argv[4:]))"
     start = [sys.executable, "-c", impatient + rest]
     result = launch(command(task, tmp_path / "run", "run.wandb=offline"), *start)
