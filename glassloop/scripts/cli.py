@@ -37,12 +37,12 @@ def main(argv: Sequence[str] | None = None) -> int:
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     parser.add_argument("--version", action="version", version=f"glassloop {__version__}")
-    parser.add_argument("--local_rank", help=argparse.SUPPRESS)  # the deepspeed launcher adds it
+    parser.add_argument("--local_rank", help=argparse.SUPPRESS)  # The deepspeed launcher adds it.
     parser.add_argument("command", choices=COMMANDS)
     parser.add_argument("arguments", nargs=argparse.REMAINDER, help="see glassloop COMMAND --help")
     chosen = parser.parse_args(argv)
 
-    if isinstance(sys.stdout, io.TextIOWrapper):  # models write more than some locales can show
+    if isinstance(sys.stdout, io.TextIOWrapper):  # Some locales cannot show all that models write.
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
         return _run(chosen.command, chosen.arguments)

@@ -1,4 +1,4 @@
-"""Start a vLLM server for teacher.url. It demands the key in VLLM_API_KEY, if that is set."""
+"""Start a vLLM server for teacher.url. If VLLM_API_KEY is set, clients must send that key."""
 
 import os
 import shlex
@@ -27,12 +27,12 @@ def run(args: Namespace) -> None:
         raise UserError(f"vLLM is not installed. {fix_for('vllm')}")
     import torch
 
-    # What `vllm serve` runs. That command itself fails under the CPU build's package name.
+    # Run the module behind `vllm serve`, since that command fails with the CPU build.
     command = [sys.executable, "-m", "vllm.entrypoints.openai.api_server", "--model", args.model]
     command += ["--host", args.host, "--port", str(args.port), "--max-logprobs", str(args.top_k)]
     command += ["--generation-config", "vllm"]
     os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
-    if not torch.cuda.is_available():  # as the training engine is set up there
+    if not torch.cuda.is_available():  # Use the training engine's CPU settings.
         os.environ.setdefault("TORCHDYNAMO_DISABLE", "1")
         command += ["--dtype", "float32", "--enforce-eager", "--no-enable-chunked-prefill"]
         command += ["--kv-cache-memory-bytes", str(1 << 30)]

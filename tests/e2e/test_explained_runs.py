@@ -1,9 +1,11 @@
 """Diagnosis, the report and the demos in real runs."""
 
 import json
+import os
 import re
 
 import pytest
+from support import ROOT
 from support.runs import read_samples, read_steps, torchrun, train, wandb_records, write_task
 
 from glassloop import UserError
@@ -44,10 +46,17 @@ def test_a_critical_finding_is_told_once_saved_and_stops_the_run(task, tmp_path,
     assert saved(tmp_path)["findings"][0]["kind"] == "stale"
 
 
-def test_two_ranks_stop_together(task, tmp_path):
+def test_two_ranks_stop_together(task, tmp_path, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(ROOT / "tests"), prepend=os.pathsep)
     settings = *BROKEN, "run={stop_on_critical: true, wandb: off}", f"run.dir={tmp_path}"
-    with pytest.raises(AssertionError, match="ChildFailedError"):
-        torchrun("glassloop", "train", "grpo", *task, *settings)
+    # Each rank records its own exit status. torchrun would end one rank when the other fails.
+    torchrun("support.exit_status", tmp_path, "train", "grpo", *task, *settings)
+    ends = [json.loads((tmp_path / f"rank{rank}.json").read_text()) for rank in (0, 1)]
+    assert [end["status"] for end in ends] == [2, 2]
+    stopped = r"glassloop: error: run\.stop_on_critical stopped .*for mismatch\..*\nStep 3 is saved"
+    assert re.search(stopped, ends[0]["stderr"])
+    assert not any("Traceback" in end["stderr"] for end in ends)
+    assert max(read_steps(tmp_path)) == 3 and not (tmp_path / "model").exists()
     assert [path.name for path in tmp_path.glob("checkpoints/*")] == ["step_000003"]
 
 
@@ -75,7 +84,7 @@ PRINTS = {
     "trajectories": r"repetition 3  reward",
     "kl": r"kl_divergence_mean +[\d.e-]+ to [\d.e-]+ +[\d.e-]+ to",
     "gkd": r"gkd/turn_0/loss +[\d.]+ to",
-    "self-distill": r"\d+ of the reference run's 2\d\d keys",
+    "self-distill": r"run logs 2\d\d keys, and this run logs \d+ of them",
     "mismatch": r"\[critical\] mismatch at step 3",
 }
 

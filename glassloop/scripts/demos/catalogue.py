@@ -11,7 +11,7 @@ class Demo:
     about: str
     recipe: str
     settings: list[str]
-    view: Callable[..., str]  # of the runs' folders
+    view: Callable[..., str]  # takes the runs' folders, and returns the text to print
     look: str
     beside: dict[str, list[str]] = field(default_factory=dict)  # further runs, and their changes
 
@@ -51,7 +51,7 @@ DEMOS = {
         "by the teacher gap.",
     ),
     "self-distill": Demo(
-        "self-distillation, with the keys of a verl run of it",
+        "self-distillation, with the keys that a verl self-distillation run logs",
         "sdpo",
         [
             "train={steps: 8, save_every: 8, profile_steps: 8, updates_per_step: 2}",
@@ -59,7 +59,7 @@ DEMOS = {
             "rollout={env: retry, max_turns: 1}",  # for the environment's timings
             "metrics.reference_kl=true",
         ],
-        views.reference_keys,
+        views.verl_keys,
         "self_distillation/ says how many samples had a hint, and so a teacher. A verl dashboard "
         "works on this run as it is.",
     ),

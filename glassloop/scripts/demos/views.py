@@ -3,7 +3,6 @@
 import json
 import re
 from collections import Counter
-from collections.abc import Sequence
 from importlib.resources import files
 from itertools import groupby
 from pathlib import Path
@@ -12,7 +11,6 @@ from statistics import fmean, pstdev
 from glassloop.metrics import logbook
 from glassloop.metrics.diagnosis.doctor import Doctor
 
-Rows = Sequence[dict[str, float]]
 GAP = "train_inference_mismatch/train_rollout_logprob_abs_diff"
 
 
@@ -58,15 +56,16 @@ def gap(folder: Path) -> str:
     return _table(["key", "before and after"], [[key, _change(rows, key, 1)] for key in keys])
 
 
-def reference_keys(folder: Path) -> str:
+def verl_keys(folder: Path) -> str:
     rows = _rows(folder)
     logged = {re.sub(r"^(val-\w+)/(?!num_turns)[^/]+", r"\1/*", key) for row in rows for key in row}
-    wanted = json.loads((files(__package__) / "reference_keys.json").read_text("utf-8"))
+    wanted = json.loads((files(__package__) / "verl_keys.json").read_text("utf-8"))
     missing = ", ".join(sorted(set(wanted) - logged)) or "none"
     keys = [key for key in wanted if key.startswith("self_distillation/")]
     return (
-        f"{len(logged & set(wanted))} of the reference run's {len(wanted)} keys are logged. "
-        f"Missing: {missing}.\nFrom the first three steps to the last three:\n"
+        f"A verl self-distillation run logs {len(wanted)} keys, and this run logs "
+        f"{len(logged & set(wanted))} of them. Missing: {missing}.\n"
+        "From the first three steps to the last three:\n"
         + _table(["key", "value"], [[key, _change(rows, key)] for key in keys])
     )
 
@@ -81,11 +80,11 @@ def drift(folder: Path) -> str:
     return "\n".join([table, *(found or ["No mismatch was found."])])
 
 
-def _rows(folder: Path) -> Rows:
+def _rows(folder: Path) -> list[logbook.MetricsRow]:
     return list(logbook.read_rows(logbook.find_log(folder)))
 
 
-def _change(rows: Rows, key: str, steps: int = 3) -> str:
+def _change(rows: list[logbook.MetricsRow], key: str, steps: int = 3) -> str:
     values = [row[key] for row in rows if key in row]
     return f"{fmean(values[:steps]):.3g} to {fmean(values[-steps:]):.3g}" if values else "-"
 
