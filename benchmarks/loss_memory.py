@@ -30,13 +30,14 @@ def resident(field: str) -> int:
 
 def measure(folder: str, samples: int, length: int, chunk: int | None) -> int:
     import numpy as np
-    from transformers import AutoTokenizer
 
     from glassloop import load_config
     from glassloop.clock import Clock
     from glassloop.distributed import join_cluster
+    from glassloop.rollout.tokenizer import ChatTokenizer
     from glassloop.trainer.model.policy import Policy
-    from glassloop.trainer.update import update
+    from glassloop.trainer.teachers.local import LocalTeacher
+    from glassloop.trainer.update import Updater
     from glassloop.trajectory import Group, Problem, Trajectory
 
     settings = [
@@ -47,15 +48,16 @@ def measure(folder: str, samples: int, length: int, chunk: int | None) -> int:
         "train.micro_batch_tokens=16384",
     ]
     cluster, rng = join_cluster(), np.random.default_rng(0)
-    tokenizer = AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
-    policy = Policy(load_config(None, settings), cluster, tokenizer)
+    config, real = load_config(None, settings), load_config("quickstart")
+    chat = ChatTokenizer(real.model, real.data)
+    updater = Updater(Policy(config, cluster, chat.tokenizer), LocalTeacher(config, cluster, chat))
 
     def train_on(count: int, prompt: int, size: int) -> None:
         responses = rng.integers(VOCABULARY, size=(count, size), dtype=np.int32)
         mask, problem = np.ones(size, bool), Problem("0", "made", None, "", None, {})
         members = [Trajectory(i, "", ids, None, mask, "stop", 0) for i, ids in enumerate(responses)]
         group = Group("0", problem, rng.integers(VOCABULARY, size=prompt), members)
-        update(policy, [group], 1, Clock(cluster))
+        updater.update([group], 1, Clock(cluster))
 
     train_on(1, 2, 2)  # creates the optimizer's state
     Path("/proc/self/clear_refs").write_text("5")  # the peak starts again from here

@@ -32,14 +32,6 @@ def pytest_runtest_setup(item):
 
 
 @pytest.fixture(scope="session")
-def shared_data():
-    folder = Path(__file__).resolve().parents[2] / "shared" / "data"
-    if not folder.is_dir():
-        pytest.skip("the real data is not beside this checkout, in ../shared/data")
-    return folder
-
-
-@pytest.fixture(scope="session")
 def models(tmp_path_factory, cluster):
     """`models(kind)` is the folder of a tiny model. See `tiny.KINDS`."""
     from support.tiny import make_model

@@ -3,6 +3,8 @@
 import ast
 import re
 import runpy
+from collections import Counter
+from importlib.util import resolve_name
 
 import pytest
 from support import ROOT
@@ -10,24 +12,67 @@ from support import ROOT
 from glassloop.configs.loader import settings
 
 PACKAGE = ROOT / "glassloop"
-LEVELS = {"__main__.py": 4, "scripts": 3, "trainer": 2, "rollout": 1, "metrics": 1}
+LEVELS = {"__main__": 4, "scripts": 3, "trainer": 2, "rollout": 1, "metrics": 1}
+CORE = [
+    "trajectory.py", "advantages.py", "rollout/collect.py", "trainer/loop.py", "trainer/update.py",
+    "trainer/loss.py",
+]  # fmt: skip
+
+
+def imported_names(code, package="glassloop"):
+    """The full dotted name of all that the code imports, in any form."""
+    for node in ast.walk(ast.parse(code)):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            module = resolve_name("." * node.level + (node.module or ""), package)
+            yield from (f"{module}.{alias.name}" for alias in node.names)
 
 
 def imports():
     for path in PACKAGE.rglob("*.py"):
-        for node in ast.walk(ast.parse(path.read_text())):
-            if isinstance(node, ast.Import):
-                yield from ((path.relative_to(PACKAGE), name.name) for name in node.names)
-            elif isinstance(node, ast.ImportFrom):
-                yield path.relative_to(PACKAGE), node.module
+        package = ".".join(path.parent.relative_to(ROOT).parts)
+        for name in imported_names(path.read_text(), package):
+            yield path.relative_to(PACKAGE), name
+
+
+def test_every_form_of_import_is_seen():
+    code = "import glassloop.trainer\nfrom glassloop import trainer\nfrom .. import trainer"
+    assert list(imported_names(code, "glassloop.rollout")) == ["glassloop.trainer"] * 3
 
 
 def test_imports_run_one_way():
     ours = [(path, name.split(".")[1]) for path, name in imports() if name.startswith("glassloop.")]
     assert len(ours) > 100
     for path, target in ours:
-        if target in LEVELS and target != path.parts[0]:
-            assert LEVELS[target] < LEVELS.get(path.parts[0], 0), f"{path} imports {target}"
+        source = path.parts[0].removesuffix(".py")
+        if target in LEVELS and target != source:
+            assert LEVELS[target] < LEVELS.get(source, 0), f"{path} imports {target}"
+
+
+def test_only_the_teachers_folder_knows_their_kinds():
+    kinds = re.compile(r"glassloop.trainer.teachers.(local|served|ema|by_source)")
+    assert {path.parent.name for path, name in imports() if kinds.match(name)} == {"teachers"}
+    asks = re.compile(r"if .*teacher\.(kind|self_distill|url|model)\b")
+    found = {path.parent.name for path in PACKAGE.rglob("*.py") if asks.search(path.read_text())}
+    assert found <= {"teachers", "configs"}
+
+
+def test_no_folder_has_more_than_16_files():
+    paths = [path for top in (PACKAGE, ROOT / "tests") for path in top.rglob("*.py")]
+    folder, count = Counter(path.parent for path in paths).most_common(1)[0]
+    assert count <= 16, folder
+
+
+def test_no_test_imports_another():
+    for path in (ROOT / "tests").rglob("*.py"):
+        assert not [n for n in imported_names(path.read_text()) if n.startswith("test_")], path
+
+
+def test_the_readme_gives_the_size_of_the_core():
+    said = re.search(r"six files of about (\d+) lines", (ROOT / "README.md").read_text())
+    lines = sum(len((PACKAGE / name).read_text().splitlines()) for name in CORE)
+    assert lines == pytest.approx(int(said[1]), rel=0.05)
 
 
 @pytest.mark.parametrize(

@@ -34,13 +34,13 @@ def fix_lengths(workload: workloads.Workload) -> None:
 def record_steps(recorder: Recorder) -> None:
     report, validate = Reporter.step, loop.validate
 
-    def report_timed(self: Reporter, step: int, groups: Any, facts: Any, seconds: Any) -> None:
-        report(self, step, groups, facts, seconds)
+    def report_timed(self: Reporter, step: int, groups: Any, stats: Any, seconds: Any) -> None:
+        report(self, step, groups, stats, seconds)
         tokens = sum(len(t.response_ids) for group in groups for t in group.trajectories)
         recorder.step(tokens=tokens, **seconds)
 
-    def begin(run: Any, policy: Any, step: int) -> None:
-        validate(run, policy, step)
+    def begin(rollout: Any, updater: Any, reporter: Reporter, step: int) -> None:
+        validate(rollout, updater, reporter, step)
         if step == 0:
             recorder.begin()
 

@@ -154,7 +154,9 @@ def _check_nodes(root: Node) -> None:
 def _check_keys(mapping: MappingNode) -> None:
     """The library's own check skips a mapping with `<<`, and prints values that may be secret."""
     first: dict[str, Node] = {}
-    for key, _ in mapping.value:
+    for key, value in mapping.value:
+        if mapping.flow_style and isinstance(key, ScalarNode) and not (key.style or value.value):
+            key.value = key.value.removesuffix(":")  # The library reads {a:} as the key "a:".
         if isinstance(key, ScalarNode) and first.setdefault(key.value, key) is not key:
             raise MarkedYAMLError(None, None, f"{key.value} is set twice", key.start_mark)
 

@@ -47,6 +47,11 @@ def is_ours(path: Path) -> bool:
     return False
 
 
+def is_validation(row: MetricsRow) -> bool:
+    """The format has no field for a line's kind, but only validation's lines have this key."""
+    return "timing_s/testing" in row
+
+
 def read_lines(path: Path) -> Iterator[tuple[str, dict[str, float] | None]]:
     """Each line's text and its numbers. The numbers are None if the line is damaged."""
     try:

@@ -28,7 +28,6 @@ class Sampler:
         self._waiting: list[tuple[str, Request]] = []  # not yet submitted, with episode names
         self._generating: dict[str, tuple[str, Request, float]] = {}  # episode, request, start
         self.replay_logs: dict[str, ReplayLog] = {}  # by group, until its grades are collected
-        self.transcripts = self.replay_logs  # the name under which the scheduler reads them
         self._grading: dict[str, list[tuple[Trajectory, Future[Grade]]]] = {}
 
     def sample(self, prompts: Mapping[str, Prompt], size: int) -> list[Group]:

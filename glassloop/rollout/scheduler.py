@@ -108,7 +108,7 @@ class GroupScheduler:
 
     def snapshot(self) -> dict[str, OpenGroup]:
         """The open groups as they are now, for a checkpoint that may be written later."""
-        logs = {key: log.copy() for key, log in self._sampler.transcripts.items()}
+        logs = {key: log.copy() for key, log in self._sampler.replay_logs.items()}
         return {key: replace(group, replay_log=logs.get(key)) for key, group in self.open.items()}
 
     def as_json(self, snapshot: Mapping[str, OpenGroup]) -> list[dict[str, Any]]:

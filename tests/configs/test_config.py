@@ -256,3 +256,8 @@ def test_a_dry_run_shows_a_prompt_and_writes_nothing(models, tmp_path, monkeypat
     assert main([*arguments, "reward.name=broken.py:f"]) == 2
     assert "KeyError: 'gold'" in capfd.readouterr().err
     assert not (tmp_path / "runs").exists()
+
+
+def test_a_key_with_no_value_in_braces_is_null():
+    assert load_config("quickstart", ["data={eval:, train: basics}"]).data.eval is None
+    assert load_config("quickstart", ["data={eval:}"]).data.eval is None

@@ -5,7 +5,7 @@ from statistics import fmean
 
 import numpy as np
 import pytest
-from support.runs import read_samples, read_steps, torchrun, train, untimed, write_task
+from support.runs import VERL_KEYS, read_samples, read_steps, torchrun, train, untimed, write_task
 from support.tiny import make_tokenizer, open_model, plain_scores
 
 import glassloop
@@ -189,10 +189,10 @@ def test_a_step_whose_every_episode_fails_is_skipped(own_env, tmp_path, capfd):
     assert "raised RuntimeError: broken row" in capfd.readouterr().err
 
 
-def test_self_distillation_logs_the_reference_runs_keys_and_resumes(task, tmp_path, shared_data):
+def test_self_distillation_logs_the_reference_runs_keys_and_resumes(task, tmp_path):
     settings = "teacher.self_distill=true", DISTIL, "rollout={env: retry, engine: transformers}"
     row = read_steps(train(task, tmp_path / "turns", *settings))[2]
-    reference = json.loads((shared_data / "reference_summary.json").read_text())
+    reference = VERL_KEYS
     wanted = {key for key in reference if "self_distillation/" in key or "tool_calls" in key}
     assert len(wanted) == 12 and wanted <= row.keys()
     assert row["actor/pg_loss"] == row["optimization/distill_loss"] > 0

@@ -13,6 +13,7 @@ import numpy as np
 import pytest
 import torch
 from support.runs import (
+    VERL_KEYS,
     read_rows,
     read_samples,
     read_steps,
@@ -150,8 +151,8 @@ def test_metrics_can_be_recomputed_from_the_trajectories(run):
         assert {key: row[key] for key in expected} == pytest.approx(expected, rel=1e-6, abs=1e-12)
 
 
-def test_every_reference_key_that_applies_is_logged(run, shared_data):
-    reference = json.loads((shared_data / "reference_summary.json").read_text())
+def test_every_reference_key_that_applies_is_logged(run):
+    reference = VERL_KEYS
     logged = {key for row in read_rows(run) for key in row}
     # wandb's own; those of test_distill_runs.py; a GPU's memory; a built-in reward's number.
     elsewhere = r"^_|^self_distillation/|tool_calls|max_memory"

@@ -200,8 +200,8 @@ def test_a_failing_environment_ends_its_own_episode_and_is_counted(play):
     _, episodes = play(Troubled, "rollout.max_new_tokens=1", rows=tuple(expected), timeout_s=2)
     assert set(closed) - {"sleeps"} == expected.keys() - {"hangs", "sleeps"}
     released.set()
-    for t, (*facts, message) in zip(episodes, expected.values(), strict=True):
-        assert [t.finish_reason, t.num_turns, t.exchange.errors, t.exchange.timeouts] == facts
+    for t, (*stats, message) in zip(episodes, expected.values(), strict=True):
+        assert [t.finish_reason, t.num_turns, t.exchange.errors, t.exchange.timeouts] == stats
         assert message in t.grade.error if message else t.grade.error is None
     assert [t.grade.score for t in episodes] == [None] * 8 + [1]
 

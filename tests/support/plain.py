@@ -76,6 +76,10 @@ class PlainTrainer:
         self.model = open_model(config.model.name, torch.float64)
         self.reference = open_model(config.model.name, torch.float64)
         self.teacher = open_model(config.teacher.model or config.model.name, torch.float64)
+        self.by_source = {
+            source: open_model(name, torch.float64)
+            for source, name in config.teacher.by_source.items()
+        }
         groups = [
             {"params": [p], "weight_decay": train.weight_decay * (p.ndim > 1)}
             for p in self.model.parameters()
@@ -135,7 +139,8 @@ class PlainTrainer:
         temperature = self.config.objective.temperature
         prompt = t.hint.prompt_ids if t.hint else group.prompt_ids
         student = plain_logprobs(self.model, group.prompt_ids, t.response_ids, temperature)
-        teacher = plain_logprobs(self.teacher, prompt, t.response_ids, temperature)
+        model = self.by_source.get(group.problem.source, self.teacher)
+        teacher = plain_logprobs(model, prompt, t.response_ids, temperature)
         return student.exp(), teacher.exp().detach()
 
     def _aggregate(self, losses, samples):

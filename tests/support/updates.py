@@ -1,14 +1,19 @@
 """Real updates beside plain ones, and how to compare them."""
 
+from contextlib import ExitStack
+
 import pytest
 import torch
 from deepspeed.utils import safe_get_full_fp32_param, safe_get_full_optimizer_state
 from support.plain import PlainTrainer
-from support.tiny import configure, make_tokenizer
+from support.tiny import configure
 
 from glassloop.clock import Clock
+from glassloop.rollout.tokenizer import ChatTokenizer
 from glassloop.trainer.model.policy import Policy
-from glassloop.trainer.update import update as run_update
+from glassloop.trainer.teachers.checks import check_teachers
+from glassloop.trainer.teachers.loading import load_teacher
+from glassloop.trainer.update import Updater
 
 stages = pytest.mark.parametrize("stage", [1, 2, 3])
 
@@ -25,13 +30,29 @@ BASE = ["train.lr=1e-3", "train.max_grad_norm=0", "rollout.temperature=0.7", ZER
 SMOOTH = "train.eps=1e-4"
 
 
+class Student(Policy):
+    """A policy that keeps its teacher and its updater at hand."""
+
+    def __init__(self, config, cluster):
+        self.clients, chat = ExitStack(), ChatTokenizer(config.model, config.data)
+        checked = check_teachers(config, chat, 1, set(config.teacher.by_source), True, self.clients)
+        self.teacher = load_teacher(config, checked, chat, cluster)
+        super().__init__(config, cluster, chat.tokenizer)
+        self.updater = Updater(self, self.teacher)
+
+
 def start(cluster, model, *overrides):
     config = configure(model, *BASE, "train.head_chunk_tokens=7", *overrides)
-    return Policy(config, cluster, make_tokenizer()), PlainTrainer(config)
+    return Student(config, cluster), PlainTrainer(config)
 
 
-def update(policy, groups, step=1):
-    return run_update(policy, groups, step, Clock(policy.cluster))
+def update(student, groups, step=1):
+    if student.teacher:
+        student.teacher.prepare(groups)
+    stats = student.updater.update(groups, step, Clock(student.cluster))
+    if student.teacher:
+        student.teacher.after_step(student.model, stats["grad_norm"] is not None)
+    return stats
 
 
 def flat(tensors):
@@ -57,8 +78,8 @@ def error(found, expected):
 
 
 def assert_plain_gradient(policy, plain, groups):
-    facts = update(policy, groups)
+    stats = update(policy, groups)
     loss, norm = plain.step(groups)
     assert error(first_gradient(policy), flat(p.grad for p in plain.model.parameters())) < 2e-5
-    assert facts["loss"] == pytest.approx(loss, abs=1e-5)
-    assert facts["grad_norm"] == pytest.approx(norm, rel=1e-4)
+    assert stats["loss"] == pytest.approx(loss, abs=1e-5)
+    assert stats["grad_norm"] == pytest.approx(norm, rel=1e-4)

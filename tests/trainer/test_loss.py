@@ -12,9 +12,9 @@ from support.tiny import configure, make_groups
 
 from glassloop.advantages import assign_advantages, group_advantages, has_signal
 from glassloop.configs.schema import ObjectiveConfig, TrainConfig
-from glassloop.trainer.loss import Tokens, kl_estimate, sample_weights, token_losses
-from glassloop.trainer.minibatch import Minibatch
-from glassloop.trainer.schedule import learning_rate
+from glassloop.trainer.loss import MinibatchLoss, Tokens, kl_term, loss_terms, token_weights
+from glassloop.trainer.model.packing import sample_of
+from glassloop.trainer.update import learning_rate, split_into_minibatches
 from glassloop.trajectory import Grade
 
 
@@ -58,8 +58,14 @@ def test_a_loop_that_was_ended_early_fares_as_if_it_had_run_on():
     config = configure("m", "rollout.max_new_tokens=10", *settings)
     assign_advantages(group, config)
     assert [t.reward for t in group.trajectories] == [1, 0, 0]
-    minibatch = Minibatch(config, dict(enumerate(group.trajectories)), set(), None)
-    assert [minibatch.learns_from(i) for i in range(3)] == [True, False, False]
+    (samples,) = split_into_minibatches([group], 1)
+    loss = MinibatchLoss(loss_terms(config.objective), config, samples)
+    assert [loss.has_gradient(sample) for sample in samples] == [True, False, False]
+
+
+def token_losses(tokens, config):
+    terms = [term for term in loss_terms(config) if term.coefficient]
+    return sum(term.coefficient * term.function(tokens, config) for term in terms)
 
 
 def tokens_of(cur, old, roll, ref, entropy, advantages, lengths):
@@ -84,23 +90,37 @@ def tokens_of(cur, old, roll, ref, entropy, advantages, lengths):
 def test_clip_higher_and_dual_clip(ratio, advantage, loss, slope):
     cur, zero = torch.tensor([math.log(ratio)], requires_grad=True), torch.zeros(1)
     tokens = tokens_of(cur, zero, zero, None, zero, [advantage], [1])
-    found = token_losses(tokens, ObjectiveConfig(clip_high=0.28))["loss"]
+    found = token_losses(tokens, ObjectiveConfig(clip_high=0.28))
     found.backward()
     assert (found.item(), cur.grad.item()) == pytest.approx((loss, slope))
 
 
 def test_kl_estimators():
     cur, ref = torch.tensor([-1.0, -50.0]), torch.tensor([-2.0, 0.0])
-    assert kl_estimate(cur, ref, "k1").tolist() == [1, -50]
-    assert kl_estimate(cur, ref, "k2").tolist() == [0.5, 1250]
-    assert kl_estimate(cur, ref, "k3").tolist() == pytest.approx([1 / math.e, 10])
+    tokens = tokens_of(cur, cur, cur, ref, cur, [0], [2])
+
+    def estimate(name):
+        return kl_term(tokens, ObjectiveConfig(kl_estimator=name))
+
+    assert estimate("k1").tolist() == [1, -50]
+    assert estimate("k2").tolist() == [0.5, 1250]
+    assert estimate("k3").tolist() == pytest.approx([1 / math.e, 10])
 
 
-def test_sample_weights():
-    assert sample_weights([2, 0, 6], "token_mean", 10) == [1 / 8, 0, 1 / 8]
-    assert sample_weights([2, 0, 6], "sequence_mean", 10) == [1 / 4, 0, 1 / 12]
-    assert sample_weights([2, 0, 6], "fixed_length", 10) == [1 / 30, 0, 1 / 30]
-    assert sample_weights([0, 0], "token_mean", 10) == [0, 0]
+@pytest.mark.parametrize(
+    ("aggregation", "first", "last"),
+    [
+        ("token_mean", 1 / 8, 1 / 8),
+        ("sequence_mean", 1 / 4, 1 / 12),
+        ("fixed_length", 1 / 30, 1 / 30),
+    ],
+)
+def test_token_weights(aggregation, first, last):
+    samples = [sample_of(np.zeros(1), np.zeros(length)) for length in (2, 3, 6)]
+    config = configure("m", f"objective.aggregation={aggregation}", "rollout.max_new_tokens=10")
+    found = [weights.tolist() for weights in token_weights(samples, samples[::2], config).values()]
+    assert found == [[first] * 2, [0] * 3, [last] * 6]
+    assert not any(weights.any() for weights in token_weights(samples, [], config).values())
 
 
 @given(
@@ -124,7 +144,7 @@ def test_losses_and_gradients_match_a_plain_loop(config, lengths, seed):
     values = torch.tensor(rng.normal(-2, 0.4, (5, sum(lengths))), requires_grad=True)
     advantages = rng.normal(size=len(lengths)).tolist()
     columns = values[0], *values[1:4].detach(), values[4]
-    found = token_losses(tokens_of(*columns, advantages, lengths), config)["loss"]
+    found = token_losses(tokens_of(*columns, advantages, lengths), config)
     parts = zip(*(column.split(lengths) for column in columns), advantages, strict=True)
     expected = torch.cat([sample_losses(*part, config) for part in parts])
     torch.testing.assert_close(found, expected)

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import torch
-from support.tiny import make_groups, make_tokenizer, open_model, plain_scores
+from support.tiny import make_groups, open_model, plain_scores
 from support.updates import (
     ADVANTAGES,
     SMOOTH,
@@ -92,9 +92,9 @@ def test_several_steps_of_several_updates_follow_plain_pytorch(cluster, models, 
     before = masters(policy)
     for step in (1, 2):
         groups = make_groups(ADVANTAGES, seed=step)
-        facts = update(policy, groups, step)
+        stats = update(policy, groups, step)
         loss, norm = plain.step(groups)
-        assert (facts["loss"], facts["grad_norm"]) == pytest.approx(
+        assert (stats["loss"], stats["grad_norm"]) == pytest.approx(
             (loss, norm), rel=1e-3, abs=1e-5
         )
     assert error(masters(policy) - before, flat(plain.model.parameters()) - before) < 1e-3
@@ -109,11 +109,11 @@ def test_float16_has_the_plain_gradient_at_any_size(cluster, models, stage, size
     settings = f"train={{zero_stage: {stage}, micro_batch_tokens: 30}}", "model.dtype=float16"
     policy, plain = start(cluster, models(), *settings)
     groups = make_groups([[size * advantage for advantage in group] for group in ADVANTAGES])
-    facts = update(policy, groups)
+    stats = update(policy, groups)
     _, norm = plain.step(groups)
     assert error(first_gradient(policy), flat(p.grad for p in plain.model.parameters())) < 5e-3
-    assert facts["grad_norm"] == pytest.approx(norm, rel=5e-3)
-    assert facts["nonfinite_updates"] == 0 and (facts["loss_scale"] < 2**20) == (size >= 1)
+    assert stats["grad_norm"] == pytest.approx(norm, rel=5e-3)
+    assert stats["nonfinite_updates"] == 0 and (stats["loss_scale"] < 2**20) == (size >= 1)
 
 
 @stages
@@ -190,10 +190,10 @@ def test_a_step_with_no_gradient_leaves_the_weights_alone(cluster, models, stage
     policy, _ = start(cluster, models(), f"train.zero_stage={stage}", "train.weight_decay=0.1")
     update(policy, make_groups(ADVANTAGES))  # gives Adam momentum
     before, groups = masters(policy), make_groups([[0.0, 0.0]])
-    facts = update(policy, groups, 2)
+    stats = update(policy, groups, 2)
     assert torch.equal(masters(policy), before)
-    assert (facts["skipped_updates"], facts["update_kl"]) == (1, 0)
-    assert "training_flops" not in facts and "entropy" in groups[0].trajectories[0].tokens
+    assert (stats["skipped_updates"], stats["update_kl"]) == (1, 0)
+    assert "training_flops" not in stats and "entropy" in groups[0].trajectories[0].tokens
 
 
 @stages
@@ -201,8 +201,8 @@ def test_a_step_with_no_gradient_leaves_the_weights_alone(cluster, models, stage
 def test_a_gradient_that_is_not_finite_is_dropped_and_counted(cluster, models, stage, dtype):
     settings = f"train.zero_stage={stage}", f"model.dtype={dtype}"
     (policy, _), (untouched, _) = (start(cluster, models(), *settings) for _ in range(2))
-    facts = update(policy, make_groups([[float("nan"), 1.0]]))
-    assert (facts["nonfinite_updates"], facts["grad_norm"]) == (1, None)
+    stats = update(policy, make_groups([[float("nan"), 1.0]]))
+    assert (stats["nonfinite_updates"], stats["grad_norm"]) == (1, None)
     for each in (policy, untouched):
         update(each, make_groups(ADVANTAGES))
     assert torch.equal(masters(policy), masters(untouched))
@@ -237,8 +237,8 @@ def test_saved_models_keep_their_buffers(cluster, models, tmp_path, stage):
         cluster.gather(tmp_path)[0],
         start(cluster, models("buffers"), f"train.zero_stage={stage}"),
     )
-    save_checkpoint(policy, make_tokenizer(), State(1, 4, cluster.size, stage), folder)
-    save_model(policy, make_tokenizer(), folder / "model")
+    save_checkpoint(policy, None, State(1, 4, cluster.size, stage), folder)
+    save_model(policy, folder / "model")
     cluster.gather(None)
     expected = open_model(models("buffers")).state_dict()
     assert expected["model.layers.1.mlp.gate.e_score_correction_bias"].any()
@@ -293,8 +293,8 @@ def test_checkpoints_resume_and_export(cluster, models, tmp_path, stage, kind, d
     settings = f"train.zero_stage={stage}", f"model.dtype={dtype}"
     (policy, _), (resumed, _) = (start(cluster, models(kind), *settings) for _ in range(2))
     update(policy, make_groups(ADVANTAGES))
-    save_checkpoint(policy, make_tokenizer(), State(1, 4, cluster.size, stage), folder)
-    save_model(policy, make_tokenizer(), folder / "model")
+    save_checkpoint(policy, None, State(1, 4, cluster.size, stage), folder)
+    save_model(policy, folder / "model")
     if cluster.rank == 0:
         export(folder / "checkpoints/step_000001", folder / "exported", "float32")
     cluster.gather(None)

@@ -9,7 +9,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from glassloop.rollout.data.columns import Column, in_metadata
+from glassloop.rollout.data.columns import find_field, from_cell, in_metadata, is_blank
 
 COLUMNS = ("tests", "test", "test_list", "test_cases", "input_output")
 SETUP = ("test_imports", "test_setup_code")
@@ -30,7 +30,7 @@ class Tests:
 
 def read_tests(answer: Any, row: dict[str, Any]) -> Tests:
     """Raises ValueError, with the reason, unless the row has tests that can run and can fail."""
-    tests = _first(row, COLUMNS) or _decoded(answer)
+    tests = _first(row, COLUMNS) or from_cell(answer)
     function = _first(row, FUNCTION)
     if not tests:
         raise ValueError("it has none")
@@ -63,17 +63,8 @@ def parsed(source: str) -> ast.Module | None:
 
 
 def _first(fields: dict[str, Any], names: Sequence[str]) -> Any:
-    values = (Column([name], [fields])(fields) for name in in_metadata(names))
-    return next(filter(None, map(_decoded, values)), None)
-
-
-def _decoded(value: Any) -> Any:
-    """What a text spells in JSON, or as pandas writes a list; else the value itself."""
-    if isinstance(value, str) and value.lstrip().startswith(("[", "{", '"')):
-        for decode in (json.loads, ast.literal_eval):
-            with suppress(TypeError, *UNPARSABLE):
-                return _decoded(decode(value))
-    return value
+    values = (find_field(fields, name) for name in in_metadata(names))
+    return next(filter(None, (from_cell(v) for v in values if not is_blank(v))), None)
 
 
 def _pair(test: Any) -> tuple[Any, Any]:

@@ -9,6 +9,7 @@ from safetensors import SafetensorError
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from glassloop.errors import UserError
+from glassloop.rollout.tokenizer import needs_remote_code
 from glassloop.trainer.checkpoint.state import read_state
 from glassloop.trainer.model import lora
 from glassloop.trainer.model.logprob_model import identity
@@ -19,6 +20,7 @@ def export(
 ) -> None:
     """An adapter is merged into its base, which is at `base` if it has moved."""
     trained_on = _open(checkpoint, target).get("model.name")
+    stored = None
     try:
         if stored := lora.base_of(checkpoint):
             model = _open_base(base or stored, trained_on, trust)
@@ -28,7 +30,9 @@ def export(
             model = load(checkpoint, dtype=dtype, trust_remote_code=trust)
         tokenizer = AutoTokenizer.from_pretrained(checkpoint, trust_remote_code=trust)
     except (SafetensorError, ValueError, OSError) as error:
-        cause = "it needs --trust-remote-code." if "trust_remote_code" in str(error) else error
+        cause = str(error)
+        if not trust and needs_remote_code(base or stored or str(checkpoint)):
+            cause = "it needs --trust-remote-code."
         raise UserError(f"Cannot read the model in {checkpoint}: {cause}") from None
     try:
         model.save_pretrained(target)

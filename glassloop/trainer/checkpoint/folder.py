@@ -1,13 +1,12 @@
 """The run's folder: who may write to it, and where in it a resumed run goes on."""
 
 import fcntl
-import json
 import logging
 import shutil
 import tempfile
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 
 from glassloop import files
@@ -84,8 +83,8 @@ def set_aside(folder: Path, start: State) -> None:
     for path in [*folder.glob(".*.partial"), *folder.glob("*/.*.partial")]:
         shutil.rmtree(path) if path.is_dir() else path.unlink()
     metrics = folder / logbook.NAME
-    lines = metrics.read_bytes().splitlines(keepends=True) if metrics.exists() else []
-    kept = [line for line in lines if _is_covered(line, start)]
+    lines = list(logbook.read_lines(metrics)) if metrics.exists() else []
+    kept = [line for line, row in lines if line.endswith("\n") and row and _is_covered(row, start)]
     later = [
         path
         for kind, last in [
@@ -96,7 +95,7 @@ def set_aside(folder: Path, start: State) -> None:
         for step, path in _steps(folder, kind).items()
         if step > last
     ]
-    if kept == lines and not later:
+    if len(kept) == len(lines) and not later:
         return
     (folder / "replaced").mkdir(exist_ok=True)
     aside = Path(tempfile.mkdtemp(prefix=time.strftime("%Y%m%d-%H%M%S-"), dir=folder / "replaced"))
@@ -104,10 +103,10 @@ def set_aside(folder: Path, start: State) -> None:
     for path in later:
         (aside / path.parent.name).mkdir(exist_ok=True)
         path.rename(aside / path.relative_to(folder))
-    if kept != lines:
+    if len(kept) < len(lines):
         shutil.copy(metrics, aside)
         with files.replacing(metrics) as partial:
-            partial.write_bytes(b"".join(kept))
+            partial.write_text("".join(kept), "utf-8")
     log.warning(f"No checkpoint covers what came after step {start.step}. It is now in {aside}.")
 
 
@@ -123,13 +122,9 @@ def _is_whole(checkpoint: Path, warn: object) -> bool:
         return bool(read_whole(checkpoint))
     except DamagedCheckpoint as error:
         if warn:
-            log.warning(f"{str(error).partition('. ')[0]}. Falling back to what came before it.")
+            log.warning(f"{error.problem} Falling back to what came before it.")
         return False
 
 
-def _is_covered(line: bytes, start: State) -> bool:
-    with suppress(ValueError, KeyError, TypeError):  # torn by a kill or a full disk
-        row = json.loads(line)
-        last = start.step - ("timing_s/testing" in row and not start.validated)
-        return line.endswith(b"\n") and bool(row["step"] <= last)
-    return False
+def _is_covered(row: logbook.MetricsRow, start: State) -> bool:
+    return row["step"] <= start.step - (logbook.is_validation(row) and not start.validated)

@@ -14,7 +14,9 @@ FROM_WEIGHTS = "start a new run from its weights, with model.name={} and another
 
 
 class DamagedCheckpoint(UserError):
-    pass
+    def __init__(self, problem: str, fix: str = "") -> None:
+        super().__init__(f"{problem} {fix}".strip())
+        self.problem = problem
 
 
 @dataclass(frozen=True)
@@ -49,8 +51,8 @@ def read_state(checkpoint: Path) -> State:
         return State(**state)
     except (OSError, ValueError, KeyError, TypeError):
         raise DamagedCheckpoint(
-            f"{checkpoint} is not a checkpoint: it has no readable {NAME}. Name a folder "
-            "such as RUN_DIR/checkpoints/step_000010, which train.save_every writes."
+            f"{checkpoint} is not a checkpoint: it has no readable {NAME}.",
+            "Name a folder such as RUN_DIR/checkpoints/step_000010, which train.save_every writes.",
         ) from None
 
 
@@ -61,7 +63,7 @@ def read_whole(checkpoint: Path) -> State:
         path = checkpoint / name
         if (found := path.stat().st_size if path.is_file() else 0) != size:
             raise DamagedCheckpoint(
-                f"{checkpoint} is damaged: {name} has {found} of its {size} bytes. Copy it again, "
-                "or use another checkpoint."
+                f"{checkpoint} is damaged: {name} has {found} of its {size} bytes.",
+                "Copy it again, or use another checkpoint.",
             )
     return state

@@ -3,7 +3,7 @@
 import numpy as np
 
 from glassloop.configs.schema import TeacherConfig
-from glassloop.rollout.data.columns import from_cell, is_blank
+from glassloop.rollout.data.columns import find_field, from_cell, is_blank
 from glassloop.rollout.thinking import without_thinking
 from glassloop.rollout.tokenizer import ChatTokenizer
 from glassloop.text import as_text
@@ -14,7 +14,7 @@ CONTEXT, TEACHER_PROMPT = "privileged_context", "teacher_prompt"
 
 
 def privileged(problem: Problem, column: str) -> str:
-    value = next((v for key, v in problem.row.items() if str(key).lower() == column), None)
+    value = find_field(problem.row, column)
     turns = from_cell(value)
     if isinstance(turns, list) and turns and isinstance(turns[-1], dict):
         value = turns[-1].get("content", value)

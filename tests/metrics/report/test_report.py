@@ -169,8 +169,8 @@ def test_the_filters_choose_what_the_files_hold(run, visit):
     ):
         page.select_option(field, label=label)
         wanted = list(filter(fits, wanted))
-        facts = page.locator(".sample p.muted").all_text_contents()
-        assert [text.split(", ")[2] for text in facts] == [
+        stats = page.locator(".sample p.muted").all_text_contents()
+        assert [text.split(", ")[2] for text in stats] == [
             f"{len(s['response_ids'])} tokens" for s in wanted
         ]
     assert len(wanted) == 10

@@ -7,17 +7,15 @@ import numpy as np
 import pytest
 import torch
 from support.tiny import END, EOS, configure, make_groups, make_tokenizer, open_model, plain_scores
+from support.updates import Student, update
 from transformers import AutoConfig
 
 from glassloop import UserError
-from glassloop.clock import Clock
 from glassloop.configs.schema import RolloutConfig
 from glassloop.rollout.engines.base import Request, Sampling, choose_engine
 from glassloop.rollout.engines.transformers_engine import TransformersEngine
 from glassloop.rollout.engines.vllm_engine import VllmEngine
 from glassloop.trainer.model.logprob_model import load_model
-from glassloop.trainer.model.policy import Policy
-from glassloop.trainer.update import update
 
 pytestmark = pytest.mark.slow
 
@@ -195,8 +193,8 @@ def test_the_engine_follows_large_updates_at_every_stage(cluster, models, name, 
     with open_engine(name, models(kind), cluster) as engine:
         for stage in (1, 2, 3):
             config = configure(models(kind), f"train={{zero_stage: {stage}, lr: 0.02}}")
-            policy = Policy(config, cluster, make_tokenizer())
-            update(policy, make_groups([[1.0, -1.0]] * 2, seed=stage), 1, Clock(cluster))
+            policy = Student(config, cluster)
+            update(policy, make_groups([[1.0, -1.0]] * 2, seed=stage))
             trained = open_model(models(kind)).requires_grad_(False)
             for key, tensor in policy.weights():
                 trained.get_parameter_or_buffer(key).copy_(tensor)

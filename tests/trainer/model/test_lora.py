@@ -49,11 +49,11 @@ def assert_follows(policy, plain, hinted=False):
         groups = make_groups(ADVANTAGES, seed=step)
         for group in groups * hinted:
             group.trajectories[0].hint = Hint(group.prompt_ids[::-1].copy(), True, False)
-        facts = update(policy, groups, step)
-        assert (facts["loss"], facts["grad_norm"]) == pytest.approx(plain.step(groups), 2e-3, 1e-5)
+        stats = update(policy, groups, step)
+        assert (stats["loss"], stats["grad_norm"]) == pytest.approx(plain.step(groups), 2e-3, 1e-5)
     expected = flat(p for p in plain.model.parameters() if p.requires_grad)
     assert error(flat(adapters(policy).values()) - first, expected - first) < 1e-3
-    return facts
+    return stats
 
 
 @stages

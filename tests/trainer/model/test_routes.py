@@ -2,6 +2,7 @@
 
 import os
 import shutil
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -15,8 +16,9 @@ from glassloop.configs.schema import TrainConfig
 from glassloop.trainer.model.attention import SharedPrompts
 from glassloop.trainer.model.head import ChunkedHead, HeadLoss
 from glassloop.trainer.model.logprob_model import ForwardMode, LogprobModel, load_model
-from glassloop.trainer.model.packing import DUMMY_SAMPLE, Sample, pack, plan, row_tokens
+from glassloop.trainer.model.packing import DUMMY_SAMPLE, fed, pack, plan, row_tokens, sample_of
 from glassloop.trainer.model.probe import take_best_route
+from glassloop.trajectory import Sample
 
 CPU = torch.device("cpu")
 
@@ -29,7 +31,9 @@ def open_scorer(folder, dtype="float32"):
 
 def samples_of(groups):
     return [
-        Sample(0, g.group_id, g.prompt_ids, t.response_ids) for g in groups for t in g.trajectories
+        Sample(0, g.group_id, g.prompt_ids, t.response_ids, t)
+        for g in groups
+        for t in g.trajectories
     ]
 
 
@@ -40,7 +44,7 @@ def assert_own_scores(scorer, model, route, samples, backward=False):
     plain = [plain_scores(model, s.prompt_ids, s.response_ids, 0.7) for row in batch for s in row]
     expected = torch.cat([torch.stack(pair) for pair in plain], dim=1)
     mix = torch.randn(expected.shape, generator=torch.Generator().manual_seed(0))
-    loss = HeadLoss(lambda c: (mix * torch.stack([*c.values()])).sum(), ("logprobs", "entropy"))
+    loss = HeadLoss(lambda c: (mix * torch.stack([*c.values()])).sum(), tokenwise=True)
     found, value = scorer(pack(batch, route.shares_prompts, CPU), None, loss if backward else None)
     if backward:
         (2 * value).backward()
@@ -78,7 +82,7 @@ def test_each_model_takes_a_route_that_gives_its_own_gradient(cluster, models, k
 def test_flex_attention_has_the_same_mask(models, kind):
     """Forward only: on a CPU, torch has no backward pass for it."""
     samples = samples_of(make_groups([[0] * 4] * 3, longest=40))
-    assert sum(sample.fed for sample in samples) > 128
+    assert sum(fed(sample) for sample in samples) > 128
     assert_own_scores(
         open_scorer(models(kind)), open_model(models(kind)), ForwardMode.FLEX, samples
     )
@@ -88,7 +92,7 @@ def test_flex_attention_has_the_same_mask(models, kind):
 def test_a_window_that_the_architecture_ignores_is_ignored(models):
     """The start-up check is too short to reach it."""
     folder, samples = models("stray_window"), samples_of(make_groups([[0] * 3], longest=200))
-    assert max(sample.fed for sample in samples) > 100
+    assert max(fed(sample) for sample in samples) > 100
     assert_own_scores(open_scorer(folder), open_model(folder), ForwardMode.SHARED, samples)
 
 
@@ -120,7 +124,7 @@ def test_reading_a_chunk_in_blocks_changes_nothing(models, monkeypatch):
 
 
 def test_attention_has_no_mask_over_a_group_or_a_long_response():
-    batch = [[Sample(0, "", np.zeros(20), np.zeros(size)) for size in (11, 11, 500, 5000)]]
+    batch = [[sample_of(np.zeros(20), np.zeros(size)) for size in (11, 11, 500, 5000)]]
     packed = pack(batch, True, CPU)
     layout, x = (
         SharedPrompts(packed, use_flex=False),
@@ -144,20 +148,26 @@ def test_a_plan_holds_each_sample_once_within_the_budget(shapes, budget, ranks, 
     samples = []
     for group, (prompt, responses) in enumerate(shapes):
         for size in responses:
-            samples.append(Sample(len(samples), str(group), np.zeros(prompt), np.zeros(size)))
+            samples.append(
+                replace(
+                    sample_of(np.zeros(prompt), np.zeros(size), len(samples)), group_id=str(group)
+                )
+            )
     plans = plan(samples, budget, ranks, share)
     assert len(plans) == ranks and len({len(batches) for batches in plans}) == 1
     batches = [batch for own in plans for batch in own]
     placed = [s.index for batch in batches for row in batch for s in row if s is not DUMMY_SAMPLE]
     assert sorted(placed) == list(range(len(samples)))
     for batch in batches:
-        assert all(len({sample.group for sample in row}) == 1 for row in batch)
+        assert all(len({sample.group_id for sample in row}) == 1 for row in batch)
         alone = sum(map(len, batch)) == 1
         assert alone or pack(batch, share, CPU).input_ids.numel() <= budget
 
 
 def test_a_prompt_is_fed_once_and_ranks_get_equal_work():
-    samples = [Sample(i, str(i // 8), np.zeros(100), np.zeros(11)) for i in range(32)]
+    samples = [
+        replace(sample_of(np.zeros(100), np.zeros(11), i), group_id=str(i // 8)) for i in range(32)
+    ]
     for ranks, tokens in ((1, 4 * 180), (2, 2 * 180), (8, 140)):
         loads = [
             sum(row_tokens(row) for b in own for row in b)

@@ -69,7 +69,7 @@ def test_a_cpu_recomputes_only_what_exceeds_its_room(cluster, models, setting, r
 def test_the_work_and_the_savings_are_counted_as_done(cluster, models, kind, mlp):
     policy, _ = start(cluster, models(kind))
     groups = groups_of([[1.0, -1.0, 0.5], [0.0, 0.0]], prompt=10, response=5)
-    facts = update(policy, groups)
+    stats = update(policy, groups)
 
     def forward(samples):
         attention = 2 * 64 * (2 * 10**2 / 2 + samples * 2 * (4 * 10 + 4**2 / 2))
@@ -77,10 +77,10 @@ def test_the_work_and_the_savings_are_counted_as_done(cluster, models, kind, mlp
         return 2 * (layers * (10 + 4 * samples) + 64 * VOCAB * 5 * samples + attention)
 
     # The norms' few weights are left out here.
-    assert facts["training_flops"] == pytest.approx(3 * forward(3), rel=0.01)
-    assert facts["scoring_flops"] == pytest.approx(forward(2), rel=0.01)
+    assert stats["training_flops"] == pytest.approx(3 * forward(3), rel=0.01)
+    assert stats["scoring_flops"] == pytest.approx(forward(2), rel=0.01)
     batch = batch_of(groups, policy.config.objective, 100)
-    batch.step = Values(facts)
+    batch.step = Values(stats)
     row = evaluate(METRICS, batch, Categories([], 5))
     assert row["perf/shared_prompt_saved_frac"] == pytest.approx(3 * 10 / (5 * 14))
     assert row["perf/skipped_backward_frac"] == pytest.approx(18 / 40)

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 from support.plain import divergence, gaps
-from support.tiny import VOCAB, make_groups, make_tokenizer, open_model, plain_scores
+from support.tiny import VOCAB, make_groups, open_model, plain_scores
 from support.updates import (
     ADVANTAGES,
     SMOOTH,
@@ -20,8 +20,8 @@ from support.updates import (
 
 from glassloop import UserError
 from glassloop.trainer.checkpoint.state import State
-from glassloop.trainer.checkpoint.store import save_checkpoint
-from glassloop.trainer.update import compare_with_teacher
+from glassloop.trainer.checkpoint.store import load_checkpoint, save_checkpoint
+from glassloop.trainer.validation import compare_with_teacher
 from glassloop.trajectory import Hint
 
 pytestmark = pytest.mark.slow
@@ -81,11 +81,11 @@ def test_the_sampled_estimator_has_the_surrogates_gradient_and_reports_the_gap(c
     objective = "objective={distill_estimator: sampled, beta: 1, importance: none}"
     policy, plain = taught_by(cluster, models, "teacher", objective)
     groups = make_groups(ADVANTAGES)
-    facts = update(policy, groups)
+    stats = update(policy, groups)
     plain.step(groups)
     assert error(first_gradient(policy), flat(p.grad for p in plain.model.parameters())) < 2e-5
     gap = np.concatenate([t.tokens["teacher_gap"] for _, t in samples(groups)])
-    assert facts["loss"] == pytest.approx(-gap.mean(), abs=1e-5)
+    assert stats["loss"] == pytest.approx(-gap.mean(), abs=1e-5)
 
 
 @pytest.mark.parametrize(
@@ -131,7 +131,9 @@ def test_ranks_with_unequal_work_stay_in_step(cluster, models, stage, offload):
 
 @pytest.mark.parametrize("weight", [0, 1])
 @pytest.mark.parametrize("self_distill", [False, True])
-def test_fillers_leave_zero_3_the_same_trace_on_every_rank(cluster, models, weight, self_distill):
+def test_dummy_samples_leave_zero_3_the_same_trace_on_every_rank(
+    cluster, models, weight, self_distill
+):
     """DeepSpeed compares the ranks' traces only at a later step."""
     teacher = SELF if self_distill else f"teacher.model={models('teacher')}"
     settings = "train={zero_stage: 3, micro_batch_tokens: 1}", f"objective.distill_weight={weight}"
@@ -183,7 +185,7 @@ def test_each_column_matches_float64(cluster, models):
     settings = "objective.temperature=1.5", "metrics.overlap_k=30"
     policy, plain = taught_by(cluster, models, "teacher", *settings)
     groups = make_groups(ADVANTAGES)
-    compare_with_teacher(policy, groups)
+    compare_with_teacher(policy, policy.teacher, groups)
     for group, t in samples(groups):
         student, teacher = (side.detach() for side in plain.distributions(group, t))
         for i, token in enumerate(t.response_ids):
@@ -204,17 +206,17 @@ def test_self_distillation_follows_plain_pytorch_over_steps(cluster, models, sta
     before = masters(policy)
     for step in (1, 2, 3):
         groups = with_hints(step)
-        facts = update(policy, groups, step)
+        stats = update(policy, groups, step)
         expected = tuple(plain.step(groups))
-        assert (facts["loss"], facts["grad_norm"]) == pytest.approx(expected, rel=2e-3, abs=1e-5)
+        assert (stats["loss"], stats["grad_norm"]) == pytest.approx(expected, rel=2e-3, abs=1e-5)
         assert all(("divergence" in t.tokens) == bool(t.hint) for _, t in samples(groups))
     assert error(masters(policy) - before, flat(plain.model.parameters()) - before) < 2e-3
 
 
 def test_self_distillation_with_nothing_to_show_learns_nothing(cluster, models):
     policy, _ = start(cluster, models(), SELF, DISTIL)
-    facts = update(policy, make_groups(ADVANTAGES))
-    assert (facts["distill_loss"], facts["skipped_updates"]) == (0, 1)
+    stats = update(policy, make_groups(ADVANTAGES))
+    assert (stats["distill_loss"], stats["skipped_updates"]) == (0, 1)
     groups = make_groups(ADVANTAGES)
     for group, t in samples(groups):
         t.hint = Hint(group.prompt_ids, False, False)
@@ -237,11 +239,11 @@ def test_the_average_keeps_small_steps_in_bfloat16(cluster, models, stage):
     policy, _ = start(cluster, models(), "model.dtype=bfloat16", DISTIL, *settings)
     update(policy, with_hints())
     for _ in range(1500):
-        policy.teacher.follow(policy.model)
+        policy.teacher.after_step(policy.model, updated=True)
     groups = make_groups(ADVANTAGES)
     for group, t in samples(groups):
         t.hint = Hint(group.prompt_ids, False, False)
-    compare_with_teacher(policy, groups)
+    compare_with_teacher(policy, policy.teacher, groups)
     first = open_model(models(), torch.bfloat16)
     gap, moved = 0, 0
     for group, t in samples(groups):
@@ -258,12 +260,12 @@ def test_a_checkpoint_holds_the_average(cluster, models, tmp_path, stage, dtype)
     settings = SELF, DISTIL, shape, f"model.dtype={dtype}", "teacher.offload=true"
     (policy, _), (resumed, _) = (start(cluster, models(), *settings) for _ in range(2))
     update(policy, with_hints())
-    save_checkpoint(policy, make_tokenizer(), State(1, 4, cluster.size, stage), folder)
+    save_checkpoint(policy, policy.teacher, State(1, 4, cluster.size, stage), folder)
     cluster.gather(None)
-    resumed.restore(folder / "checkpoints/step_000001")
+    load_checkpoint(resumed, resumed.teacher, folder / "checkpoints/step_000001")
     for step in (2, 3):
         for each in (policy, resumed):
             update(each, with_hints(step), step)
     assert torch.equal(masters(resumed), masters(policy))
     with pytest.raises(UserError, match="holds no moving average"):
-        resumed.teacher.load(folder)
+        resumed.teacher.restore(folder)

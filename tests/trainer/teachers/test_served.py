@@ -26,17 +26,14 @@ from support.runs import (
     weights,
     write_task,
 )
-from support.tiny import make_groups, make_tokenizer, open_model, plain_logprobs
-from support.updates import ADVANTAGES, assert_plain_gradient, start
+from support.tiny import make_groups, open_model, plain_logprobs
+from support.updates import ADVANTAGES, Student, assert_plain_gradient, start
 
 import glassloop
 from glassloop.configs.loader import RECIPES
 from glassloop.rollout.engines.vllm_engine import VllmEngine
 from glassloop.rollout.rewards.grader import Grader
-from glassloop.rollout.tokenizer import ChatTokenizer
 from glassloop.scripts.cli import main
-from glassloop.trainer.model.policy import Policy
-from glassloop.trainer.teachers.checks import checked_teacher
 
 pytestmark = [pytest.mark.slow, pytest.mark.cpu_vllm]
 
@@ -126,8 +123,8 @@ def test_the_gradient_matches_float64(cluster, models, server, objective):
     _, plain = start(cluster, models(), *settings, "train.micro_batch_tokens=30")
     config = plain.config.model_copy(deep=True)
     config.teacher.url = server + "/v1/"
-    with checked_teacher(config, ChatTokenizer(config.model, config.data), 100) as (served, _):
-        policy = Policy(config, cluster, make_tokenizer(), served)
+    policy = Student(config, cluster)
+    with policy.clients:
         assert_plain_gradient(policy, plain, make_groups(ADVANTAGES))
 
 
@@ -276,3 +273,14 @@ def test_the_server_writes_completions_and_a_wider_student_does_not_break_it(
 @pytest.mark.parametrize("recipe", [name for name in RECIPES if "served" in name])
 def test_the_served_recipes_run_a_step(server, models, tmp_path, recipe):
     run_a_step(recipe, models(), tmp_path, f"teacher.url={server}", "objective.top_k=20")
+
+
+def test_a_served_teacher_shares_a_run_with_a_local_one(task, models, gate, tmp_path):
+    settings = "rollout.engine=transformers", f"teacher.model={models('untied')}"
+    local = train(
+        task, tmp_path / "local", *settings, f"teacher.by_source.held={models('teacher')}"
+    )
+    mixed = train(task, tmp_path / "mixed", *settings, f"teacher.by_source.held={gate.url}")
+    assert len(gate.seen) == 10  # The server sees only the two validations' groups.
+    for step, key in ((1, "gkd/loss"), (2, "gkd/loss"), (2, "val-core/held/gkd/loss")):
+        assert read_steps(mixed)[step][key] == pytest.approx(read_steps(local)[step][key], abs=1e-4)
