@@ -16,7 +16,7 @@ from wandb.proto.wandb_internal_pb2 import Record
 import glassloop
 
 # The keys that a verl self-distillation run logs.
-VERL_KEYS = json.loads((ROOT / "glassloop/scripts/demos/reference_keys.json").read_text())
+VERL_KEYS = json.loads((ROOT / "glassloop/scripts/demos/verl_keys.json").read_text())
 # Categories that could collide with a key's other parts.
 CATEGORIES = ["geometry", "a/b", "correct", "数学"]
 REWARD = """

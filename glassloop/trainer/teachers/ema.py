@@ -62,7 +62,7 @@ class EmaTeacher(LocalTeacher):
         except (OSError, KeyError, RuntimeError, SafetensorError):
             raise UserError(
                 f"{checkpoint} holds no moving average for teacher.self_distill. To start "
-                "distilling from its weights, `glassloop export` it and set model.name to the result."
+                "distilling from its weights, `glassloop export` it and use that as model.name."
             ) from None
         self._copy_to_model()
 
