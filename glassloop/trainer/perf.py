@@ -1,4 +1,4 @@
-"""What the machine can do, and how much of it a step used."""
+"""FLOP counts, the device's peak speed, memory use and profiler traces."""
 
 import time
 from collections.abc import Callable, Iterator
@@ -20,9 +20,9 @@ _PEAKS = {"NVL": 835e12, "H100 PCIe": 756e12, "H100": 989e12, "H200": 989e12, "A
 
 
 def forward_flops(model: Any, trained_only: bool = False) -> Callable[[Work], int]:
-    """A forward pass's FLOPs. Looking up an embedding costs none.
+    """Return a function that counts a forward pass's FLOPs. An embedding lookup costs none.
 
-    Backward costs the same, and once more for all but the frozen weights: that is `trained_only`.
+    A backward pass costs as much again, plus the `trained_only` count for weight gradients.
     """
     config = model.config.get_text_config()
     weight = model.get_output_embeddings().weight
@@ -46,7 +46,7 @@ def forward_flops(model: Any, trained_only: bool = False) -> Callable[[Work], in
 
 @cache
 def peak_flops(device: torch.device, dtype: torch.dtype) -> float:
-    """The data sheet's figure where we have one, else the best of a few large matrix products."""
+    """Return the data sheet's FLOP/s if it is known, or else time a few large matrix products."""
     on_gpu = device.type == "cuda"
     if on_gpu and dtype == torch.bfloat16:
         for name, peak in _PEAKS.items():
@@ -67,7 +67,7 @@ def machine_stats(cluster: Cluster, dtype: torch.dtype) -> dict[str, float]:
 
 
 def memory_use(cluster: Cluster) -> dict[str, float]:
-    """In GiB, the most on any rank."""
+    """Return the most memory that any rank uses, in GiB."""
     used = {"host_memory": psutil.virtual_memory().used}
     if cluster.device.type == "cuda":
         used["allocated_memory"] = torch.cuda.max_memory_allocated()

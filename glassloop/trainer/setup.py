@@ -39,7 +39,7 @@ from glassloop.trainer.checkpoint.watchdog import watching_peers
 from glassloop.trainer.loop import Trainer
 from glassloop.trainer.model.logprob_model import load_model
 from glassloop.trainer.model.policy import Policy
-from glassloop.trainer.model.precision import compute_dtype, dtype_name
+from glassloop.trainer.model.logprob_model import compute_dtype
 from glassloop.trainer.preflight import Preflight
 from glassloop.trainer.teachers.loading import load_teacher
 from glassloop.trainer.update import Updater
@@ -177,7 +177,7 @@ def _start_engine(config: Config, task: Task, cluster: Cluster) -> Engine:
 def _resolved(config: Config, engine: str, cluster: Cluster) -> Config:
     """The config that repeats this run in a new folder."""
     tree = config.model_dump()
-    tree["model"]["dtype"] = dtype_name(compute_dtype(config.model, cluster.device))
+    tree["model"]["dtype"] = str(compute_dtype(config.model, cluster.device)).removeprefix("torch.")
     tree["rollout"]["engine"] = engine
     tree["run"] |= {"dir": None, "resume": False}
     return Config.model_validate(tree)

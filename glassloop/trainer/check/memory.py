@@ -8,7 +8,7 @@ import psutil
 import torch
 
 from glassloop.distributed import Cluster
-from glassloop.trainer.check.verdict import Verdict
+from glassloop.trainer.check.trial import Verdict
 
 LOOK_EVERY_S = 0.005
 

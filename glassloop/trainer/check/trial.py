@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import count, cycle
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -14,6 +15,11 @@ from glassloop.trainer.checkpoint.state import State
 from glassloop.trainer.checkpoint.store import save_checkpoint
 from glassloop.trainer.update import Updater
 from glassloop.trajectory import Group, Hint, Trajectory
+
+
+class Verdict(NamedTuple):
+    ok: bool
+    detail: str  # what was measured, in whole sentences
 
 
 @dataclass

@@ -1,4 +1,4 @@
-"""Keeps track of the last completed step, saves it, and ends the run on it when that is needed."""
+"""Tracks the last completed step and saves it: on schedule, or when a signal or fault comes."""
 
 import logging
 from collections.abc import Callable, Iterator
@@ -20,7 +20,7 @@ from glassloop.trainer.update import Updater
 
 log = logging.getLogger(__name__)
 
-UNWRITTEN = 20  # So many files and lines may wait for a full disk before the run ends.
+UNWRITTEN = 20  # The run ends once more files and lines than this are waiting for a full disk.
 
 
 class Checkpointer:
@@ -99,7 +99,7 @@ class Checkpointer:
         try:
             yield
         except Halt as halt:
-            self.save(prune=isinstance(halt, Signalled))  # After a fault, older ones may be wanted.
+            self.save(prune=isinstance(halt, Signalled))  # After a fault, keep older checkpoints.
             note = (
                 f"Step {self.state.step} is saved. The same command goes on from it, with "
                 f"run.dir={self.folder} run.resume=true."
@@ -113,7 +113,7 @@ class Checkpointer:
         if self._config.train.save_every or self._resuming:
             self.save()
         if self._policy.adapted:
-            store.save_adapter(self._policy, self.folder / "adapter")
+            store.save_model(self._policy, self.folder / "adapter", masters=True)
         store.save_model(self._policy, self.folder / "model")
         self._reporter.flush()
         log.info(f"The trained model is in {self.folder / 'model'}.")

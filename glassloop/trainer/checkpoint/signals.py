@@ -24,7 +24,7 @@ class Signals:
         self._received = 0
 
     def check(self) -> None:
-        """Call it inside `gather_or_raise`: one rank may get a signal first, or alone."""
+        """Call this inside `gather_or_raise`, since a signal may reach only one rank."""
         if self._received:
             raise Signalled(self._received)
 
@@ -43,6 +43,7 @@ class Signals:
         if not self._received:
             self._received = number
             note = "Stopping. The last whole step will be saved; Ctrl-C now would quit at once."
-            threading.Thread(target=log.info, args=[note]).start()  # this one may be printing
-        elif number == signal.SIGINT:  # SIGTERM often comes twice: from Slurm and from torchrun
+            # Another thread logs it, since the signal may have interrupted this one as it printed.
+            threading.Thread(target=log.info, args=[note]).start()
+        elif number == signal.SIGINT:  # SIGTERM often comes twice, from Slurm and from torchrun.
             raise KeyboardInterrupt

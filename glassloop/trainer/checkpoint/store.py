@@ -26,10 +26,10 @@ def save_checkpoint(
     run_folder: Path,
     rollouts: Sequence[Any] = (),
 ) -> None:
-    """The master weights as a model or an adapter, with DeepSpeed's shards and the state."""
+    """Save the master weights as a model or an adapter, with DeepSpeed's shards and the state."""
     target = run_folder / "checkpoints" / f"step_{state.step:06d}"
     with _writing(policy, target) as folder:
-        _write_trained(policy, target)
+        _write_model(policy, target, masters=True)
         policy.zero.save(folder)
         if teacher:
             teacher.save(folder)
@@ -47,15 +47,10 @@ def load_checkpoint(policy: Policy, teacher: Teacher | None, checkpoint: Path) -
         teacher.restore(checkpoint)
 
 
-def save_model(policy: Policy, target: Path) -> None:
-    """The weights as the engine last had them, in the dtype of training."""
+def save_model(policy: Policy, target: Path, masters: bool = False) -> None:
+    """Save the weights that the engine last had, or the float32 masters (LoRA's adapter alone)."""
     with _writing(policy, target):
-        _write_model(policy, policy.weights(), target)
-
-
-def save_adapter(policy: Policy, target: Path) -> None:
-    with _writing(policy, target):
-        _write_trained(policy, target)
+        _write_model(policy, target, masters)
 
 
 def read_rollouts(checkpoint: Path) -> list[Any]:
@@ -84,22 +79,16 @@ def _writing(policy: Policy, target: Path) -> Iterator[Path]:
         raise failure from None
 
 
-def _write_trained(policy: Policy, target: Path) -> None:
-    tensors = policy.zero.master_weights(policy.model)
-    _write_model(policy, tensors, target, as_adapter=policy.adapted)
-
-
-def _write_model(
-    policy: Policy, tensors: lora.Named, target: Path, as_adapter: bool = False
-) -> None:
+def _write_model(policy: Policy, target: Path, masters: bool) -> None:
     """Every rank takes part in gathering the tensors, and the first writes them."""
+    tensors = policy.zero.master_weights(policy.model) if masters else policy.weights()
     leader, folder = policy.cluster.rank == 0, files.partial_folder(target)
     weights = {name: tensor.to("cpu", copy=True) for name, tensor in tensors if leader}
 
     def write() -> None:
         try:
             shutil.rmtree(folder, ignore_errors=True)
-            if as_adapter:
+            if masters and policy.adapted:
                 lora.write_adapter(policy.model, weights, folder)
             else:
                 policy.model.save_pretrained(folder, state_dict=weights)

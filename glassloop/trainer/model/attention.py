@@ -14,22 +14,27 @@ from torch import Tensor
 from torch.nn.attention import flex_attention as flex
 from transformers import AttentionInterface
 
-from glassloop.trainer.model.compiling import compiled
 from glassloop.trainer.model.packing import Packed
 
 NAME = "glassloop_shared_prompts"
-BLOCK = 128  # flex attention's tile
+BLOCK = 128  # the size of flex attention's tiles, in tokens
+
+
+def compiled(function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
+    # Student, teacher and reference each need graphs for training and for scoring. Past torch's own
+    # limit of 8 graphs, a function silently runs uncompiled.
+    return torch._dynamo.config.patch(recompile_limit=64)(torch.compile(function, **options))
 
 
 def can_train_with_flex(device: torch.device) -> bool:
-    """On a CPU, torch has no kernel for its backward pass."""
+    """On a CPU, torch has no kernel for flex attention's backward pass."""
     return device.type == "cuda"
 
 
 class SharedPrompts:
-    """One micro-batch's layout. Its masks are built once and serve every layer.
+    """Attention for one micro-batch. Its masks are built once and serve every layer.
 
-    Queries are [1, heads, tokens, width]; keys and values may have fewer heads.
+    Queries are [1, heads, tokens, width]. Keys and values may have fewer heads.
     """
 
     def __init__(self, packed: Packed, use_flex: bool) -> None:
@@ -43,7 +48,7 @@ class SharedPrompts:
     def _by_segment(
         self, q: Tensor, k: Tensor, v: Tensor, scale: float, window: int | None, cap: float | None
     ) -> Tensor:
-        """An SDPA for each prompt and response, so that no mask spans a whole group."""
+        """Call SDPA once for each prompt and response, so that no mask spans a whole group."""
 
         def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
             if q.shape[2] == k.shape[2] and not cap and (window or k.shape[2]) >= k.shape[2]:
@@ -63,7 +68,7 @@ class SharedPrompts:
             for size, own in zip(responses, segments, strict=False):
                 if size:
                     keys = [torch.cat(pair, 2) for pair in zip(prompt[1:], own[1:], strict=True)]
-                    # The causal kernel skips half its tiles, which pays for the prompt's queries.
+                    # With the prompt's queries the causal kernel applies, and does half the work.
                     queries = (
                         torch.cat([prompt[0], own[0]], 2) if size > 2 * prompt_size else own[0]
                     )
@@ -100,7 +105,7 @@ class SharedPrompts:
             F.pad(table.to(device, non_blocking=True), (0, -length % BLOCK), value=-1)
             for table in (segments, torch.tensor(prompts)[segments], self._positions)
         )
-        reach = torch.full((), window or length, device=device)  # no copy, so no wait
+        reach = torch.full((), window or length, device=device)  # A copy would wait for the GPU.
 
         def visible(batch: Tensor, head: Tensor, q: Tensor, k: Tensor) -> Tensor:
             related = (segment[k] == segment[q]) | (segment[k] == prompt[q])
@@ -128,14 +133,14 @@ def _dense_attention(
 
 def _window(config: Any, layer: int, passed: bool) -> int | None:
     if not hasattr(type(config), "sliding_window") and not passed:
-        return None  # a key left in config.json that this architecture does not read
+        return None  # config.json may hold the key although this architecture ignores it.
     kinds = getattr(config, "layer_types", None)
     if kinds and kinds[layer] != "sliding_attention":
         return None
     return getattr(config, "sliding_window", None) or None
 
 
-@torch.compiler.disable  # a compiled layer would otherwise be traced anew for each layout
+@torch.compiler.disable  # Otherwise a compiled layer would be traced again for each layout.
 def _attention(
     module: Any,
     query: Tensor,
@@ -146,11 +151,11 @@ def _attention(
     shared_prompts: SharedPrompts,
     scaling: float | None = None,
     softcap: float | None = None,
+    s_aux: Tensor | None = None,  # attention sinks
+    position_bias: Tensor | None = None,
     **extras: Any,
 ) -> tuple[Tensor, None]:
-    if any(
-        x is not None for x in (attention_mask, extras.get("s_aux"), extras.get("position_bias"))
-    ):
+    if any(x is not None for x in (attention_mask, s_aux, position_bias)):
         raise NotImplementedError("its attention has a mask, sinks or biases of its own")
     window = _window(module.config, module.layer_idx, passed="sliding_window" in extras)
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling

@@ -11,11 +11,62 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from glassloop.trainer.divergence import Comparison, TopTokens
-from glassloop.trainer.model.readout import DIFFERENTIABLE, column_names, dlogits_dtype, read_logits
+from glassloop.trainer.divergence import Comparison, TopTokens, compare, distribution
+from glassloop.trajectory import TEACHER_COLUMNS
 
-# A CPU reads a chunk in blocks of about this many logits a thread, which stay in its cache.
+# A column holds one number for each token. These have a gradient, and the others are for metrics.
+DIFFERENTIABLE = ("logprobs", "entropy", "divergence")
+# A CPU reads a chunk in blocks of about this many logits per thread, which fit in its cache.
 BLOCK = 2**18
+
+
+def column_names(teacher: bool) -> tuple[str, ...]:
+    return "logprobs", "entropy", *(TEACHER_COLUMNS if teacher else ())
+
+
+def dlogits_dtype(logits: Tensor) -> torch.dtype:
+    """Small gradients underflow in float16, so they stay in float32 until they are scaled."""
+    return torch.float32 if logits.dtype == torch.float16 else logits.dtype
+
+
+def read_logits(
+    logits: Tensor,
+    targets: Tensor,
+    temperature: float,
+    softcap: float | None,
+    teacher: Comparison | None,
+    teacher_output: Tensor | TopTokens | None,
+    grad_columns: tuple[str, ...],
+) -> tuple[Tensor, list[Tensor]]:
+    """Return [columns, tokens], and each of `grad_columns`' gradient at the uncapped logits."""
+    policy = distribution(logits, temperature)
+    entropy, index = policy.entropy(), targets[:, None]
+    columns = [policy.logp.gather(1, index)[:, 0], entropy]
+    if teacher and teacher_output is not None:
+        distill_temperature = teacher.config.temperature
+        same = distill_temperature == temperature
+        student = policy if same else distribution(logits, distill_temperature)
+        compared, gradient = compare(
+            student, teacher_output, targets, teacher.config, teacher.overlap_k
+        )
+        columns += compared
+
+    # With z = logits / T, a gradient g at the log-probs is g - p sum(g) at z.
+    dlogits = {}
+    if "divergence" in grad_columns:
+        total = gradient.sum(-1, keepdim=True)
+        dlogits["divergence"] = gradient.addcmul_(student.p, total, value=-1).div_(
+            distill_temperature
+        )
+    if "entropy" in grad_columns:  # dH / dz = -p (logp + H)
+        dlogits["entropy"] = (policy.logp + entropy[:, None]).mul_(policy.p).div_(-temperature)
+    if "logprobs" in grad_columns:  # d logp_y / dz = onehot(y) - p
+        p_minus_onehot = policy.p.scatter_add_(1, index, policy.p.new_full(index.shape, -1))
+        dlogits["logprobs"] = p_minus_onehot.div_(-temperature)
+    if softcap:
+        for gradient in dlogits.values():
+            gradient *= 1 - (logits.to(gradient.dtype) / softcap).square()
+    return torch.stack(columns), [dlogits[name].to(dlogits_dtype(logits)) for name in grad_columns]
 
 
 @dataclass(frozen=True)
@@ -28,7 +79,7 @@ class HeadLoss:
 
 
 class Logits:
-    """The logits of one chunk after another, in the same memory. No weight: `states` are logits."""
+    """Computes each chunk's logits into one buffer. Without a weight, `states` are the logits."""
 
     def __init__(
         self, states: Tensor, weight: Tensor | None, bias: Tensor | None, softcap: float | None
@@ -53,7 +104,7 @@ class Logits:
 class ChunkedHead(nn.Module):
     """Holds the model's own head weights, so that ZeRO 3 gathers them once for all chunks.
 
-    Without a `linear`, it is given logits that the model made itself.
+    If `linear` is None, its input is logits that the model has already computed.
     """
 
     def __init__(self, linear: nn.Linear | None, softcap: float | None, chunk: int) -> None:
@@ -71,86 +122,84 @@ class ChunkedHead(nn.Module):
         teacher: Comparison | None = None,
         loss: HeadLoss | None = None,
     ) -> tuple[Any, ...]:
-        """[columns, tokens], and the loss, which alone has a gradient.
+        """Return [columns, tokens] and the loss. Only the loss has a gradient.
 
-        Without targets, what `Logits` needs. Detached, the weights outlive ZeRO 3's release.
+        Without targets, return the states, weight and bias that a teacher's `Logits` needs. The
+        weights are detached, so that they stay valid after ZeRO 3 releases the originals.
         """
         if targets is None:
             return states, *(None if x is None else x.detach() for x in (self.weight, self.bias))
         with torch.no_grad():
-            sweep = _Sweep(self, states, targets, temperature, teacher)
-            chunks = [slice(i, i + self.chunk) for i in range(0, len(states), self.chunk)]
+            head_pass = _HeadPass(self, states, targets, temperature, teacher)
             if loss is None or not loss.tokenwise:
-                for at in chunks:
-                    sweep.read(at, ())
+                for at in head_pass.chunks:
+                    head_pass.read(at, ())
             if loss is None:
-                return sweep.columns, None
-            value, gradients = sweep.differentiate(chunks, loss)
+                return head_pass.columns, None
+            value, gradients = head_pass.differentiate(loss)
         inputs = states, self.weight, self.bias
-        return sweep.columns, _Known.apply(value, gradients, loss.scale, *inputs)
+        return head_pass.columns, _PrecomputedGradient.apply(value, gradients, loss.scale, *inputs)
 
 
-class _Sweep:
-    """One micro-batch's way through the head."""
+@dataclass
+class _HeadPass:
+    """One micro-batch's pass through the head."""
 
-    def __init__(
-        self,
-        head: ChunkedHead,
-        states: Tensor,
-        targets: Tensor,
-        temperature: float,
-        teacher: Comparison | None,
-    ) -> None:
-        self._head, self._states, self._targets = head, states, targets
-        self._temperature, self._teacher = temperature, teacher
+    head: ChunkedHead
+    states: Tensor
+    targets: Tensor
+    temperature: float
+    teacher: Comparison | None
+
+    def __post_init__(self) -> None:
+        head, states = self.head, self.states
+        self.chunks = [slice(i, i + head.chunk) for i in range(0, len(states), head.chunk)]
         self._logits = Logits(states, head.weight, head.bias, head.softcap)
-        self._names = column_names(teacher is not None)
+        self._names = column_names(self.teacher is not None)
         exact = torch.promote_types(states.dtype, torch.float32)
         self.columns = states.new_zeros(len(self._names), len(states), dtype=exact)
 
-    def read(self, at: slice, differentiated: tuple[str, ...]) -> list[Tensor]:
-        """Fill in the chunk's columns, and return the slopes of those that are named."""
-        logits, targets = self._logits(at), self._targets[at]
-        teacher_output = self._teacher.teacher_output(at) if self._teacher else None
+    def read(self, at: slice, grad_columns: tuple[str, ...]) -> list[Tensor]:
+        """Fill in the chunk's columns, and return the gradients of `grad_columns` at its logits."""
+        logits, targets = self._logits(at), self.targets[at]
+        teacher_output = self.teacher.output(at) if self.teacher else None
 
         def read_rows(rows: slice) -> list[Tensor]:
-            # Detached, these are no views, whose sources a compiled reader would be tied to.
-            self.columns[:, at][:, rows], dlogits = self._head.read(
+            # The slices are detached, or the compiled code would depend on their parent tensors.
+            self.columns[:, at][:, rows], dlogits = self.head.read(
                 logits[rows].detach(),
                 targets[rows].detach(),
-                self._temperature,
-                self._head.softcap,
-                self._teacher,
+                self.temperature,
+                self.head.softcap,
+                self.teacher,
                 _rows_of(teacher_output, rows),
-                differentiated,
+                grad_columns,
             )
             return dlogits
 
         if not logits.is_cpu:
             return read_rows(slice(None))
         size = max(1, BLOCK // logits.shape[1]) * torch.get_num_threads()
-        dlogits = [torch.empty_like(logits, dtype=dlogits_dtype(logits)) for _ in differentiated]
+        dlogits = [torch.empty_like(logits, dtype=dlogits_dtype(logits)) for _ in grad_columns]
         if dlogits and dlogits[0].dtype == logits.dtype:
-            dlogits[0] = logits  # each block is overwritten once it has been read
+            dlogits[0] = logits  # Each block is overwritten after it has been read.
         for rows in (slice(start, start + size) for start in range(0, len(logits), size)):
             for whole, part in zip(dlogits, read_rows(rows), strict=True):
                 whole[rows] = part
         return dlogits
 
-    def differentiate(
-        self, chunks: list[slice], loss: HeadLoss
-    ) -> tuple[Tensor, list[Tensor | None]]:
-        """The loss, and the scaled loss's gradients at the states, the weight and the bias."""
-        states, weight, exact = self._states, self._head.weight, self.columns.dtype
+    def differentiate(self, loss: HeadLoss) -> tuple[Tensor, list[Tensor | None]]:
+        """Return the loss, and the scaled loss's gradients at the states, weight and bias."""
+        states, weight, exact = self.states, self.head.weight, self.columns.dtype
         d_states = torch.empty_like(states)
         d_weight, d_bias = (
             torch.zeros_like(x, dtype=exact) if x is not None and x.requires_grad else None
-            for x in (weight, self._head.bias)
+            for x in (weight, self.head.bias)
         )
-        # This also shows which columns the loss depends on, and only those are differentiated.
+        # This also shows which columns the loss depends on, and only those need a gradient.
         value, grad_outputs = self._grad_outputs(loss)
         names = tuple(grad_outputs)
-        for at in chunks:
+        for at in self.chunks:
             d_logits, *others = self.read(at, names)
             if loss.tokenwise:  # The chunk's columns have only now been filled in.
                 value, grad_outputs = self._grad_outputs(loss)
@@ -164,23 +213,21 @@ class _Sweep:
                 d_states[at] = d_logits
                 continue
             torch.mm(d_logits, weight, out=d_states[at])
-            if d_weight is None:  # frozen, under LoRA
+            if d_weight is None:  # LoRA freezes the head.
                 continue
             if weight.dtype == exact:
                 d_weight.addmm_(d_logits.T, states[at])
-            elif weight.is_cuda:  # one kernel, which adds to the float32 sum as it multiplies
+            elif weight.is_cuda:  # One kernel multiplies and adds to the float32 sum.
                 torch.addmm(d_weight, d_logits.T, states[at], out_dtype=exact, out=d_weight)
             else:
                 d_weight += d_logits.T @ states[at]
         return value, [d_states, d_weight, d_bias]
 
     def _grad_outputs(self, loss: HeadLoss) -> tuple[Tensor, dict[str, Tensor]]:
-        """The loss, and its scaled gradient at each column that it depends on."""
+        """Return the loss, and its scaled gradient at each column that it depends on."""
         columns = dict(zip(self._names, self.columns.clone(), strict=True))
+        leaves = {n: columns[n].detach().requires_grad_() for n in DIFFERENTIABLE if n in columns}
         with torch.enable_grad():
-            leaves = {
-                n: columns[n].detach().requires_grad_() for n in DIFFERENTIABLE if n in columns
-            }
             value = loss.of(columns | leaves)
         if not value.requires_grad:
             return value, {"logprobs": torch.zeros_like(columns["logprobs"])}
@@ -189,8 +236,8 @@ class _Sweep:
         return value.detach(), {name: g * loss.scale for name, g in used if g is not None}
 
 
-class _Known(torch.autograd.Function):
-    """Joins to the graph a value whose gradients at `inputs`, times `scale`, are already known."""
+class _PrecomputedGradient(torch.autograd.Function):
+    """Attaches a value to the graph, given its gradients at `inputs`, multiplied by `scale`."""
 
     @staticmethod
     def forward(

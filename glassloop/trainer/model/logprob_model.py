@@ -16,11 +16,9 @@ from glassloop.configs.schema import Config, ModelConfig
 from glassloop.errors import UserError
 from glassloop.trainer.divergence import Comparison
 from glassloop.trainer.model import attention
-from glassloop.trainer.model.compiling import compiled
-from glassloop.trainer.model.head import ChunkedHead, HeadLoss
+from glassloop.trainer.model.attention import SharedPrompts, compiled
+from glassloop.trainer.model.head import ChunkedHead, HeadLoss, read_logits
 from glassloop.trainer.model.packing import Packed
-from glassloop.trainer.model.precision import compute_dtype
-from glassloop.trainer.model.readout import read_logits
 
 
 class ForwardMode(Enum):
@@ -36,6 +34,20 @@ class ForwardMode(Enum):
         return self in (ForwardMode.FLEX, ForwardMode.SHARED)
 
 
+def compute_dtype(config: ModelConfig, device: torch.device) -> torch.dtype:
+    on_gpu = device.type == "cuda"
+    # torch emulates bfloat16 on a card below compute capability 8.0, but vLLM refuses it there.
+    lacks_bfloat16 = on_gpu and not torch.cuda.is_bf16_supported(including_emulation=False)
+    if config.dtype == "auto":
+        return torch.float16 if lacks_bfloat16 else torch.bfloat16 if on_gpu else torch.float32
+    if config.dtype == "bfloat16" and lacks_bfloat16:
+        raise UserError(
+            f"This card, {torch.cuda.get_device_name(device)}, has no bfloat16. "
+            "Set model.dtype=float16."
+        )
+    return getattr(torch, config.dtype)
+
+
 def loading_device(config: Config, device: torch.device) -> torch.device:
     """A model too large for one engine's device waits in host memory until ZeRO 3 shards it."""
     large = config.rollout.tensor_parallel > 1 and config.train.zero_stage == 3
@@ -43,7 +55,7 @@ def loading_device(config: Config, device: torch.device) -> torch.device:
 
 
 def load_model(config: ModelConfig, device: torch.device, key: str = "model.name") -> Any:
-    """The model in eval mode, where it stays: dropout would make two scoring passes differ."""
+    """Load the model in eval mode. It stays there, since dropout would make two passes differ."""
     try:
         model, report = AutoModelForCausalLM.from_pretrained(
             config.name,
@@ -62,12 +74,12 @@ def load_model(config: ModelConfig, device: torch.device, key: str = "model.name
             f"random. Set {key} to a whole causal language model."
         )
     if getattr(model.config.get_text_config(), "attn_logit_softcapping", None):
-        model.set_attn_implementation("eager")  # transformers' SDPA ignores the cap
+        model.set_attn_implementation("eager")  # transformers' SDPA ignores the soft cap.
     return model.to(device).eval()
 
 
 def identity(model: Any) -> str:
-    """From a little of each weight, so that the model may move or be renamed."""
+    """Hash the start of each weight, which identifies the model even if it is moved or renamed."""
     starts = [weight.detach().flatten()[:64].bfloat16().cpu() for weight in model.parameters()]
     digest = hashlib.blake2b(torch.cat(starts).float().numpy().tobytes(), digest_size=6)
     return f"weights with hash {digest.hexdigest()}"
@@ -80,23 +92,23 @@ class LogprobModel(nn.Module):
         self.temperature = temperature
         self.route, self.compiled = ForwardMode.PLAIN, False
         self.head = ChunkedHead(None, None, chunk)
-        self._tokens = 0  # of the micro-batch at hand
-        self._own_attention = model.config._attn_implementation  # it has no public getter
+        self._tokens = 0  # the size of the current micro-batch
+        self._own_attention = model.config._attn_implementation  # There is no public getter.
 
     def take(self, route: ForwardMode) -> None:
         self.route = route
         name = attention.NAME if route.shares_prompts else self._own_attention
         self.model.set_attn_implementation(name)
-        if route is ForwardMode.PLAIN:
-            self.head = ChunkedHead(None, None, self.head.chunk)
-        else:
-            cap = getattr(self.model.config.get_text_config(), "final_logit_softcapping", None)
-            self.head = ChunkedHead(self.model.get_output_embeddings(), cap, self.head.chunk)
+        linear, softcap = None, None
+        if route is not ForwardMode.PLAIN:
+            linear = self.model.get_output_embeddings()
+            softcap = getattr(self.model.config.get_text_config(), "final_logit_softcapping", None)
+        self.head = ChunkedHead(linear, softcap, self.head.chunk)
         if self.compiled:
             self.head.read = _compiled_reader()
 
     def set_compiled(self, on: bool) -> None:
-        """All layers share one compiled graph, whose lengths are symbols, so none recompiles."""
+        """All layers share one compiled graph. Its lengths are dynamic, so it is compiled once."""
         for layer in self.layers():
             vars(layer).pop("forward", None)
             if on:
@@ -105,9 +117,10 @@ class LogprobModel(nn.Module):
         self.take(self.route)
 
     def checkpoint_layers(self, kept_tokens: int = 0) -> None:
-        """The last layers are spared, as far as they hold no more than all would at `kept_tokens`.
+        """Recompute activations in the backward pass, except in as many last layers as fit.
 
-        transformers' own switch works only in training mode, which would turn dropout on.
+        The budget is what all layers would keep for `kept_tokens` tokens. transformers' own switch
+        works only in training mode, which would turn dropout on.
         """
 
         def run(forward: Any, room: float, *args: Any, **kwargs: Any) -> Any:
@@ -128,14 +141,12 @@ class LogprobModel(nn.Module):
         loss: HeadLoss | None = None,
         as_teacher: bool = False,
     ) -> tuple[Any, ...]:
-        """As `ChunkedHead.forward`, over the batch's response tokens."""
+        """Run the layers, and then `ChunkedHead.forward` on the batch's response tokens."""
         self._tokens = batch.input_ids.numel()
         inputs: dict[str, Any] = {"input_ids": batch.input_ids, "use_cache": False}
         if self.route.shares_prompts:
             inputs["position_ids"] = batch.positions
-            inputs["shared_prompts"] = attention.SharedPrompts(
-                batch, self.route is ForwardMode.FLEX
-            )
+            inputs["shared_prompts"] = SharedPrompts(batch, self.route is ForwardMode.FLEX)
         else:
             inputs["attention_mask"] = (batch.positions >= 0).long()
         if self.route is ForwardMode.PLAIN:
@@ -152,5 +163,5 @@ class LogprobModel(nn.Module):
 
 @cache
 def _compiled_reader() -> Any:
-    """Start-up cannot try it with each teacher, so what fails to compile runs as it is."""
+    """Start-up cannot try every teacher, so a graph that fails to compile runs eagerly."""
     return torch._dynamo.config.patch(suppress_errors=True)(compiled(read_logits, dynamic=True))

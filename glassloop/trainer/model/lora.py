@@ -13,7 +13,6 @@ from transformers.pytorch_utils import Conv1D
 
 from glassloop.configs.schema import Config
 from glassloop.errors import UserError, did_you_mean
-from glassloop.trainer.model.precision import round_stochastically
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 _BASE, _A, _B = ".base_layer.", ".lora_A.default.weight", ".lora_B.default.weight"
@@ -22,7 +21,7 @@ Named = Iterable[tuple[str, Tensor]]
 
 
 def add_adapters(model: Any, config: Config) -> None:
-    """In place, freezing the rest. Every rank, and an averaged teacher, draws the same start."""
+    """Add adapters in place and freeze the rest. All ranks and an EMA teacher start identically."""
     from peft import LoraConfig, inject_adapter_in_model
 
     layers = _targets(model, config.model.lora_targets)
@@ -62,21 +61,19 @@ def _add_before_rounding(layer: Any) -> None:
 
 
 class _LinearPlus(torch.autograd.Function):
-    """x W + extra, for a frozen W. Autograd would keep a view of W, which ZeRO 3 cannot release."""
+    """Computes x W + extra for a frozen W. Autograd's view of W would defeat ZeRO 3's release."""
 
     @staticmethod
-    def forward(ctx: Any, inputs: Tensor, weight: Tensor, extra: Tensor, turned: bool) -> Tensor:
+    def forward(ctx: Any, inputs: Tensor, weight: Tensor, extra: Tensor, conv1d: bool) -> Tensor:
         ctx.save_for_backward(weight)
-        ctx.turned = turned
-        rows = inputs.flatten(0, -2)
-        return torch.addmm(extra.flatten(0, -2), rows, weight if turned else weight.T).view_as(
-            extra
-        )
+        ctx.conv1d = conv1d
+        matrix = weight if conv1d else weight.T
+        return torch.addmm(extra.flatten(0, -2), inputs.flatten(0, -2), matrix).view_as(extra)
 
     @staticmethod
     def backward(ctx: Any, *grads: Any) -> tuple[Tensor | None, ...]:
         (weight,), (grad,) = ctx.saved_tensors, grads
-        d_inputs = grad @ (weight.T if ctx.turned else weight) if ctx.needs_input_grad[0] else None
+        d_inputs = grad @ (weight.T if ctx.conv1d else weight) if ctx.needs_input_grad[0] else None
         return d_inputs, None, grad, None
 
 
@@ -89,9 +86,9 @@ def adapted_layers(model: Any) -> list[str]:
 
 
 def merged(model: Any, weights: Named) -> Iterator[tuple[str, Tensor]]:
-    """W + scale B A, a layer at a time and rounded once, under the plain model's names.
+    """Yield the plain model's weights, with each adapted one as W + scale B A, rounded once.
 
-    peft's merge works in place, and undoing it in 16 bits would wear the base weights down.
+    peft's merge works in place, and undoing it in 16 bits would corrupt the base weights.
     """
     held: dict[str, Tensor] = {}
     for name, tensor in weights:
@@ -100,7 +97,8 @@ def merged(model: Any, weights: Named) -> Iterator[tuple[str, Tensor]]:
             layer, base = model.get_submodule(stem), held.pop(f"{stem}{_BASE}weight")
             change = tensor.float() @ held.pop(stem + _A).float() * layer.scaling["default"]
             change = change.T if layer.fan_in_fan_out else change
-            yield f"{stem}.weight", _rounded(f"{stem}.weight", base + change, base.dtype)
+            name = f"{stem}.weight"
+            yield name, round_stochastically(base + change, base.dtype, name)
         elif name.endswith((_A, f"{_BASE}weight")):
             held[name] = tensor
         else:
@@ -108,7 +106,7 @@ def merged(model: Any, weights: Named) -> Iterator[tuple[str, Tensor]]:
 
 
 def without_adapters(forward: Callable[..., Any], model: Any) -> Callable[..., Any]:
-    """The base model's pass. At scale 0 the same modules run in the order that ZeRO 3 expects."""
+    """Run the base model by scaling the adapters to 0, since ZeRO 3 expects every module to run."""
     from peft.helpers import rescale_adapter_scale
 
     def base(*args: Any) -> Any:
@@ -119,20 +117,20 @@ def without_adapters(forward: Callable[..., Any], model: Any) -> Callable[..., A
 
 
 def write_adapter(model: Any, weights: dict[str, Tensor], folder: Path) -> None:
-    """As `PeftModel.save_pretrained` lays it out, from tensors that ZeRO has gathered."""
+    """Write gathered adapter weights in the layout of `PeftModel.save_pretrained`."""
     model.peft_config["default"].save_pretrained(folder)
     named = {f"base_model.model.{k.replace('.default.', '.')}": t for k, t in weights.items()}
     save_file(named, folder / WEIGHTS, {"format": "pt"})
 
 
 def base_of(adapter: Path) -> str | None:
-    """The model that a folder's adapter was trained on; None if it holds no adapter."""
+    """Name the model that a folder's adapter was trained on, or return None if it has none."""
     path = adapter / CONFIG
     return json.loads(path.read_text())["base_model_name_or_path"] if path.exists() else None
 
 
 def merge_into(base: Any, adapter: Path, dtype: torch.dtype) -> Any:
-    """A float32 base with a stored adapter merged in, as a model in `dtype`."""
+    """Merge a stored adapter into a float32 base model, and return the result in `dtype`."""
     from peft import PeftModel
 
     model = PeftModel.from_pretrained(base, adapter)
@@ -140,20 +138,28 @@ def merge_into(base: Any, adapter: Path, dtype: torch.dtype) -> Any:
     model = model.merge_and_unload()
     for name in names:
         weight = model.get_parameter(name)
-        weight.data = _rounded(name, weight.data, dtype)
+        weight.data = round_stochastically(weight.data, dtype, name)
     return model.to(dtype)
 
 
-def _rounded(name: str, weight: Tensor, dtype: torch.dtype) -> Tensor:
-    """B A is mostly too small to move W to the next 16-bit value, so the nearest would be W.
+def round_stochastically(exact: Tensor, dtype: torch.dtype, name: str) -> Tensor:
+    """Round each value up or down, with the odds that keep its expected value.
 
-    A layer draws the same numbers every time, so that all ranks and all saves agree.
+    B A is mostly under half the gap between two 16-bit values, so rounding to the nearest would
+    give W again. The weight's name seeds the draws, so that all ranks and all saves agree.
     """
-    return round_stochastically(weight, dtype, seed=zlib.crc32(name.encode()))
+    nearest = exact.to(dtype)
+    if exact.dtype == dtype:
+        return nearest
+    error = exact - nearest
+    other = nearest.nextafter(torch.full_like(nearest, torch.inf).copysign(error).to(dtype))
+    generator = torch.Generator(exact.device).manual_seed(zlib.crc32(name.encode()))
+    draw = torch.rand(exact.shape, generator=generator, device=exact.device)
+    return torch.where(draw.mul_((other - nearest).abs_()) < error.abs_(), other, nearest)
 
 
 def _targets(model: Any, wanted: list[str]) -> dict[str, nn.Module]:
-    """The head stays plain, since it is read in chunks."""
+    """Find the layers that get an adapter. The head gets none, since it is computed in chunks."""
     linear = {
         name: module
         for name, module in model.named_modules()

@@ -1,4 +1,4 @@
-"""Samples into rows, rows into micro-batches, and micro-batches onto ranks.
+"""Packs samples into rows and rows into micro-batches, and shares those out over the ranks.
 
 A row is a prompt followed by one or more of its responses. A response's last token predicts
 nothing, so it is not fed to the model.
@@ -37,7 +37,7 @@ def fed(sample: Sample) -> int:
 
 @dataclass(frozen=True)
 class Packed:
-    """A micro-batch on the device: one unpadded sequence if shared, else a padded one per row."""
+    """A micro-batch as tensors: one sequence if prompts are shared, else a padded one per row."""
 
     input_ids: Tensor  # [sequences, width]
     positions: Tensor  # [sequences, width]; -1 on padding
@@ -51,16 +51,16 @@ def row_tokens(row: PackedRow) -> int:
 
 
 def attended_pairs(row: PackedRow) -> int:
-    """Twice the pairs of tokens that attention visits: len^2 for a row of one sample."""
+    """Count the pairs of tokens that attention visits, twice. One sample gives its length^2."""
     prompt = len(row[0].prompt_ids)
     return prompt**2 + sum(fed(sample) * (2 * prompt + fed(sample)) for sample in row)
 
 
 class Work(NamedTuple):
-    """What a forward pass over some rows is given to do."""
+    """The size of a forward pass, from which its FLOPs are computed."""
 
     fed: int = 0  # the tokens that go through the layers
-    unshared: int = 0  # the same, had each sample a row of its own
+    unshared: int = 0  # the tokens that would, if no prompt were shared
     predicted: int = 0  # the tokens that go through the head
     pairs: int = 0  # see `attended_pairs`
 
@@ -76,9 +76,9 @@ class Work(NamedTuple):
 
 
 def plan(samples: Sequence[Sample], budget: int, ranks: int, share: bool) -> list[list[MicroBatch]]:
-    """Each rank's micro-batches. All ranks get the same number of them, as ZeRO 2 and 3 need."""
-    rows = _shared_rows(samples, budget, ranks) if share else [[sample] for sample in samples]
-    # The dense layers of a model of width 4096 cost about 24576 attended pairs a token.
+    """Return each rank's micro-batches. All ranks get equally many, as ZeRO 2 and 3 require."""
+    rows = _rows(samples, budget, ranks, share)
+    # At a width of 4096, a token's dense layers cost about as much as 24576 attended pairs.
     costs = [24576 * row_tokens(row) + attended_pairs(row) for row in rows]
     loads, shares = [0] * ranks, [MicroBatch() for _ in range(ranks)]
     for cost, row in sorted(zip(costs, rows, strict=True), key=lambda pair: -pair[0]):
@@ -93,7 +93,7 @@ def plan(samples: Sequence[Sample], budget: int, ranks: int, share: bool) -> lis
 def in_order(samples: Sequence[Sample], budget: int, share: bool) -> list[MicroBatch]:
     """Micro-batches for one rank that keep the samples' order."""
     batches: list[MicroBatch] = [[]]
-    for row in _shared_rows(samples, budget, 1) if share else [[sample] for sample in samples]:
+    for row in _rows(samples, budget, 1, share):
         lengths = [row_tokens(member) for member in (*batches[-1], row)]
         if batches[-1] and (sum(lengths) if share else max(lengths) * len(lengths)) > budget:
             batches.append([])
@@ -101,25 +101,22 @@ def in_order(samples: Sequence[Sample], budget: int, share: bool) -> list[MicroB
     return batches
 
 
-def _shared_rows(samples: Sequence[Sample], budget: int, ranks: int) -> list[PackedRow]:
-    """One row per group, cut where it would exceed the budget or one rank's share of the work."""
+def _rows(samples: Sequence[Sample], budget: int, ranks: int, share: bool) -> list[PackedRow]:
+    """A group shares a row, until that would exceed the budget or one rank's share of the work."""
     fair_share = sum(len(sample.response_ids) for sample in samples) / ranks
     rows: list[PackedRow] = []
-    for _, group in groupby(
-        samples, key=lambda sample: (sample.group_id, sample.prompt_ids.tobytes())
-    ):
-        first, *others = group
+    for _, (first, *others) in groupby(samples, key=lambda s: (s.group_id, s.prompt_ids.tobytes())):
         rows.append([first])
         for sample in others:
             full = sum(len(member.response_ids) for member in rows[-1]) >= fair_share
-            if full or row_tokens(rows[-1]) + fed(sample) > budget:
+            if not share or full or row_tokens(rows[-1]) + fed(sample) > budget:
                 rows.append([])
             rows[-1].append(sample)
     return rows
 
 
 def _fill(rows: list[PackedRow], budget: int, share: bool) -> list[MicroBatch]:
-    """First fit, longest first. Without sharing, each row is padded to its batch's first."""
+    """Put each row, longest first, in the first batch with room. Unshared rows count as padded."""
     batches: list[MicroBatch] = []
     sizes: list[int] = []
     for row in sorted(rows, key=row_tokens, reverse=True):

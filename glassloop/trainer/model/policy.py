@@ -13,7 +13,7 @@ from glassloop.trainer.model import lora
 from glassloop.trainer.model.logprob_model import LogprobModel, identity, load_model, loading_device
 from glassloop.trainer.model.probe import take_best_route
 from glassloop.trainer.model.rounding import UpdateSurvival
-from glassloop.trainer.model.runner import ForwardOutput, MicroBatchRunner, Model
+from glassloop.trainer.model.runner import ForwardOutput, MicroBatchRunner
 from glassloop.trainer.model.zero import FrozenModel, ZeroModel
 from glassloop.trainer.perf import forward_flops
 from glassloop.trainer.teachers.base import Teacher
@@ -52,7 +52,13 @@ class Policy:
         self._runner = MicroBatchRunner(self.zero, config, cluster, self.route.shares_prompts)
         self.reference = None  # the model as it was before training
         if config.needs_reference:
-            reference = self._load_reference(scorer.compiled)
+            if self.adapted:
+                reference = lora.without_adapters(self.zero, self.model)
+            else:
+                frozen = self._load()
+                frozen.take(self.route)
+                frozen.set_compiled(scorer.compiled)
+                reference = FrozenModel(frozen, config.train)
             self.reference = MicroBatchRunner(reference, config, cluster, self.route.shares_prompts)
 
     def forward(
@@ -61,26 +67,18 @@ class Policy:
         loss: MinibatchLoss | None = None,
         teacher: Teacher | None = None,
     ) -> ForwardOutput:
-        """Each sample's log-probs and entropy, any comparison with a teacher, and any loss."""
+        """Compute log-probs and entropies, and the loss and teacher's columns if they are given."""
         return self._runner.forward(samples, loss, teacher)
 
     def forward_backward(
         self, samples: Sequence[Sample], loss: MinibatchLoss, teacher: Teacher | None
     ) -> ForwardOutput:
-        """The same as `forward`, and the loss's gradient is left for `zero.step`."""
+        """Do what `forward` does, and accumulate the loss's gradient for `zero.step`."""
         return self._runner.forward(samples, loss, teacher, self.zero)
 
     def weights(self) -> Iterator[tuple[str, Tensor]]:
-        """Each whole weight in turn, with any LoRA adapter merged in."""
+        """Yield each weight, gathered from its shards, with any LoRA adapter merged in."""
         return lora.merged(self.model, self.zero.weights(self.model))
-
-    def _load_reference(self, compiled: bool) -> Model:
-        if self.adapted:
-            return lora.without_adapters(self.zero, self.model)
-        reference = self._load()
-        reference.take(self.route)
-        reference.set_compiled(compiled)
-        return FrozenModel(reference, self.config.train)
 
     def _load(self) -> LogprobModel:
         config = self.config

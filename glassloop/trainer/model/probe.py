@@ -1,4 +1,4 @@
-"""The start-up check: the fastest route that agrees with the model's own forward pass."""
+"""At start-up, find the fastest `ForwardMode` that agrees with the model's own forward pass."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
@@ -16,33 +16,47 @@ from glassloop.trainer.model.head import HeadLoss
 from glassloop.trainer.model.logprob_model import ForwardMode, LogprobModel
 from glassloop.trainer.model.packing import PackedRow, fed, pack, sample_of
 
-# The largest mean gap in log-prob that rounding explains: in the head alone, and in all layers.
+# The largest mean gap in log-prob that rounding explains, without and with shared prompts.
 TOLERANCE = {
     torch.float32: (1e-4, 1e-4),
     torch.float16: (0.003, 0.015),
     torch.bfloat16: (0.02, 0.1),
 }
-# Of a model that one device cannot hold, so many layers are tried, or enough to have each kind.
+# A model too large for one device is tried on this many layers, or enough to have each kind.
 FEW_LAYERS = 4
-# Real text, because a trained model's rounding errors are much larger on noise.
+# The probe uses real text, since a trained model's rounding errors are much larger on noise.
 TEXT = (
     "A baker makes 24 loaves in the morning and 18 in the afternoon. She sells each loaf for 3 "
     "dollars and gives the last 2 to her neighbour. First add the two batches, which makes 42 "
     "loaves. Then take away the gift, which leaves 40. At 3 dollars each, she earns 120 dollars. "
 )
-# The lengths of each group's prompt and responses: more than one tile of flex attention in all.
+# The lengths of each group's prompt and responses. Together they exceed one flex attention tile.
 SHAPES = [(20, (30, 9, 24)), (11, (17, 28))]
 
 
 def take_best_route(
     scorer: LogprobModel, tokenizer: Any, cluster: Cluster, config: TrainConfig
 ) -> str:
-    """Put the scorer on the fastest route that works on every rank, and say which and why."""
+    """Switch the scorer to the fastest mode that works on every rank, and say which and why."""
     if not config.fast_path:
         return f"{scorer.route.value}, because train.fast_path is off"
     on_host = scorer.model.device.type != cluster.device.type
+    # The probe runs at temperature 1, since a low one would magnify the rounding errors.
+    temperature, scorer.temperature = scorer.temperature, 1.0
     with first_layers_on(cluster.device, scorer) if on_host else nullcontext():
-        return _take_best_route(scorer, tokenizer, cluster, config)
+        fault = _checker(scorer, tokenizer)
+        found = cluster.gather(_choose(scorer, fault))
+        route, reason = max(found, key=lambda choice: list(ForwardMode).index(choice[0]))
+        note = reason and f", because {reason}"
+        by_default = cluster.device.type == "cuda" and config.zero_stage < 3
+        if route.shares_prompts and (by_default if config.compile is None else config.compile):
+            scorer.set_compiled(True)
+            if reason := max(cluster.gather(fault(route))):
+                scorer.set_compiled(False)
+            note += f"; not compiled ({reason})" if reason else "; compiled"
+        scorer.take(route)
+    scorer.temperature = temperature
+    return route.value + note
 
 
 @contextmanager
@@ -67,32 +81,14 @@ def first_layers_on(device: torch.device, scorer: LogprobModel) -> Iterator[None
             stack.extend(spared)
 
 
-def _take_best_route(
-    scorer: LogprobModel, tokenizer: Any, cluster: Cluster, config: TrainConfig
-) -> str:
-    fault = _checker(scorer, tokenizer)
-    found = cluster.gather(_choose(scorer, fault))
-    route, reason = max(found, key=lambda choice: list(ForwardMode).index(choice[0]))
-    note = reason and f", because {reason}"
-    by_default = cluster.device.type == "cuda" and config.zero_stage < 3
-    if route.shares_prompts and (by_default if config.compile is None else config.compile):
-        scorer.set_compiled(True)
-        if reason := max(cluster.gather(fault(route))):
-            scorer.set_compiled(False)
-        note += f"; not compiled ({reason})" if reason else "; compiled"
-    scorer.take(route)
-    return route.value + note
-
-
 def _checker(scorer: LogprobModel, tokenizer: Any) -> Callable[[ForwardMode], str]:
-    """A function that tells what is wrong with a route: nothing, if it agrees with the model."""
+    """Return a function that says what is wrong with a mode, or "" if nothing is."""
     text = np.resize(tokenizer.encode(TEXT, add_special_tokens=False), 64)
     groups = [
         [sample_of(text[:prompt], text[prompt + i :][:size]) for i, size in enumerate(sizes)]
         for prompt, sizes in SHAPES
     ]
-    with torch.no_grad():
-        expected, _ = _logprobs(scorer, ForwardMode.PLAIN, groups)
+    expected, _ = _logprobs(scorer, ForwardMode.PLAIN, groups)
     if scorer.model.dtype == torch.float16 and not expected.isfinite().all():
         raise UserError(
             f"The activations of {scorer.model.name_or_path} overflow float16. "
@@ -101,8 +97,8 @@ def _checker(scorer: LogprobModel, tokenizer: Any) -> Callable[[ForwardMode], st
 
     def fault(route: ForwardMode) -> str:
         try:
-            found, leaks = _with_leak_check(scorer, route, groups)
-        except Exception as error:  # whatever the model cannot do, the next route may serve
+            found, leaks = _logprobs(scorer, route, groups)
+        except Exception as error:  # Whatever failed, a slower mode may work.
             return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
         gap = float((found - expected).abs().mean())
         if not gap <= TOLERANCE[scorer.model.dtype][route.shares_prompts]:
@@ -113,7 +109,7 @@ def _checker(scorer: LogprobModel, tokenizer: Any) -> Callable[[ForwardMode], st
 
 
 def _choose(scorer: LogprobModel, fault: Callable[[ForwardMode], str]) -> tuple[ForwardMode, str]:
-    """The route to take, and why no faster one was: empty if there is none."""
+    """Return the fastest mode that works, and the reason why a faster one does not."""
     if reason := fault(ForwardMode.ROWS):
         return ForwardMode.PLAIN, f"its head is not a plain linear layer ({reason})"
     # A short probe cannot show a limit that only long samples reach, such as attention in chunks.
@@ -129,41 +125,27 @@ def _choose(scorer: LogprobModel, fault: Callable[[ForwardMode], str]) -> tuple[
     return ForwardMode.FLEX, ""
 
 
-def _with_leak_check(
+def _logprobs(
     scorer: LogprobModel, route: ForwardMode, groups: list[PackedRow]
 ) -> tuple[Tensor, bool]:
-    """The log-probs, and whether later samples have a gradient at the first response's tokens.
+    """Return the log-probs, and whether later samples have a gradient at the first response.
 
-    That gradient is exactly 0 in any precision, whereas bfloat16 hides a small gap in its noise.
+    That gradient must be exactly 0, so it shows a leak that bfloat16's noise would otherwise hide.
     """
+    scorer.take(route)
     if not route.shares_prompts:
+        rows = [[sample] for group in groups for sample in group]
         with torch.no_grad():
-            return _logprobs(scorer, route, groups)[0], False
+            return scorer(pack(rows, False, scorer.model.device))[0][0], False
     embedded: list[Tensor] = []
-    embedding, first = scorer.model.get_input_embeddings(), groups[0][0]
-    later = HeadLoss(
-        lambda columns: columns["logprobs"][len(first.response_ids) :].sum(), tokenwise=True
-    )
+    first = groups[0][0]
+    later = HeadLoss(lambda out: out["logprobs"][len(first.response_ids) :].sum(), tokenwise=True)
 
     def watch(_: Any, __: Any, output: Tensor) -> Tensor:
-        embedded.append(output.detach().requires_grad_())  # under LoRA it has no gradient itself
+        embedded.append(output.detach().requires_grad_())  # Under LoRA it would have no gradient.
         return embedded[-1].clone()
 
-    with embedding.register_forward_hook(watch):
-        logprobs, loss = _logprobs(scorer, route, groups, later)
+    with scorer.model.get_input_embeddings().register_forward_hook(watch):
+        columns, loss = scorer(pack(groups, True, scorer.model.device), None, later)
     (gradient,) = torch.autograd.grad(loss, embedded[0])
-    return logprobs, bool(gradient[0, len(first.prompt_ids) :][: fed(first)].any())
-
-
-def _logprobs(
-    scorer: LogprobModel, route: ForwardMode, groups: list[PackedRow], loss: HeadLoss | None = None
-) -> tuple[Tensor, Tensor]:
-    scorer.take(route)
-    rows = groups if route.shares_prompts else [[sample] for row in groups for sample in row]
-    # At temperature 1: a low one would magnify the rounding.
-    temperature, scorer.temperature = scorer.temperature, 1.0
-    try:
-        columns, value = scorer(pack(rows, route.shares_prompts, scorer.model.device), None, loss)
-        return columns[0], value
-    finally:
-        scorer.temperature = temperature
+    return columns[0], bool(gradient[0, len(first.prompt_ids) :][: fed(first)].any())

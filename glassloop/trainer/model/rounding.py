@@ -1,4 +1,4 @@
-"""What a run's precision costs it: the noise in its log-probs, and the updates that round away."""
+"""Measures what low precision costs: noise in the log-probs, and updates that round away."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -14,13 +14,13 @@ from glassloop.trainer.model import lora
 from glassloop.trainer.model.zero import ZeroModel
 
 SAMPLED_WEIGHTS = 2**18  # on each rank
-SAMPLED_LAYERS = 16  # with LoRA, of those that have an adapter
+SAMPLED_LAYERS = 16  # with LoRA, the adapted layers that are measured
 
 
 class UpdateSurvival:
-    """How much of the master weights' change since the start the sampling weights have.
+    """Measures how much of the master weights' change has reached the sampling weights.
 
-    Make it before a checkpoint is restored, so that a resumed run has the same start.
+    Make it before a checkpoint is restored, so that a resumed run measures from the same start.
     """
 
     def __init__(self, zero: ZeroModel, model: Any, cluster: Cluster) -> None:
@@ -31,9 +31,9 @@ class UpdateSurvival:
         self._start = self._masters()
 
     def measure(self) -> float | None:
-        """The projection of one change on the other; None until a weight has moved."""
+        """Project the sampling weights' change on the masters'. Return None if nothing moved."""
         sums = np.zeros(2)
-        for exact, sampled in self._merged_changes() if self._layers else self._changes():
+        for exact, sampled in self._changes():
             sums += float((sampled * exact).sum()), float((exact * exact).sum())
         kept, whole = np.sum(self._cluster.gather(sums), axis=0)
         return float(kept / whole) if whole else None
@@ -42,11 +42,10 @@ class UpdateSurvival:
         return torch.cat([shard[:: self._stride] for shard in self._zero.master_shards()])
 
     def _changes(self) -> Iterator[tuple[Tensor, Tensor]]:
-        """The sampling weights are the master weights, rounded to the nearest."""
-        now = self._masters()
-        yield now - self._start, now.to(self._model.dtype) - self._start
-
-    def _merged_changes(self) -> Iterator[tuple[Tensor, Tensor]]:
+        """Yield pairs of changes since the start: the master weights' and the sampling weights'."""
+        if not self._layers:  # Without LoRA, the sampling weights are the rounded master weights.
+            now = self._masters()
+            yield now - self._start, now.to(self._model.dtype) - self._start
         for name in self._layers:
             layer = self._model.get_submodule(name)
             held = {f"{name}.{key}": tensor for key, tensor in self._zero.weights(layer)}

@@ -12,14 +12,11 @@ from glassloop.configs.schema import Config
 from glassloop.distributed import Cluster
 from glassloop.trainer.divergence import Comparison
 from glassloop.trainer.loss import MinibatchLoss
-from glassloop.trainer.model.head import HeadLoss
+from glassloop.trainer.model.head import HeadLoss, column_names
 from glassloop.trainer.model.packing import DUMMY_SAMPLE, MicroBatch, Work, pack, plan
-from glassloop.trainer.model.readout import column_names
 from glassloop.trainer.model.zero import ZeroModel
 from glassloop.trainer.teachers.base import Teacher
 from glassloop.trajectory import Sample
-
-Model = Callable[..., tuple[Tensor, ...]]  # a LogprobModel, or DeepSpeed's wrapper of one
 
 
 @dataclass
@@ -35,7 +32,7 @@ class ForwardOutput:
 
 @dataclass(frozen=True)
 class MicroBatchRunner:
-    model: Model
+    model: Callable[..., tuple[Tensor, ...]]  # a LogprobModel, or DeepSpeed's wrapper of one
     config: Config
     cluster: Cluster
     share_prompts: bool
@@ -48,19 +45,23 @@ class MicroBatchRunner:
         optimizer: ZeroModel | None = None,
     ) -> ForwardOutput:
         """Score the samples. With an optimizer, also add the loss's gradient to it."""
-        output = ForwardOutput()
+        output, config = ForwardOutput(), self.config
         batches = self._plan(samples, teacher, output)
         results: list[tuple[list[Sample], tuple[str, ...], Tensor]] = []
         totals: dict[str, Tensor] = {}
         for number, (batch, own_teacher) in enumerate(batches, 1):
             real = [sample for row in batch for sample in row if sample is not DUMMY_SAMPLE]
             losses = loss.for_micro_batch(real, self.cluster.device) if loss and real else None
-            head_loss = None
+            comparison, head_loss = None, None
+            if own_teacher:
+                teacher_output = own_teacher.output([sample for row in batch for sample in row])
+                comparison = Comparison(teacher_output, config.objective, config.overlap_k)
             if optimizer and loss:
                 optimizer.expect_backward(last=number == len(batches))
                 head_loss = _head_loss(losses, loss.tokenwise, optimizer.loss_scale)
             with torch.set_grad_enabled(optimizer is not None):
-                columns, value = self._run_model(batch, own_teacher, head_loss)
+                packed = pack(batch, self.share_prompts, self.cluster.device)
+                columns, value = self.model(packed, comparison, head_loss)
                 if optimizer:
                     optimizer.backward(value)
             names = column_names(own_teacher is not None)
@@ -88,7 +89,7 @@ class MicroBatchRunner:
     def _plan(
         self, samples: Sequence[Sample], teacher: Teacher | None, output: ForwardOutput
     ) -> list[tuple[MicroBatch, Teacher | None]]:
-        """This rank's micro-batches, each with one teacher. It counts the work in `output`."""
+        """Return this rank's micro-batches, each with its teacher, and add the work to `output`."""
         by_teacher: dict[Teacher | None, list[Sample]] = defaultdict(list)
         for sample in samples:
             by_teacher[teacher and teacher.teacher_for(sample)].append(sample)
@@ -101,15 +102,6 @@ class MicroBatchRunner:
             all_rows += rows
         output.work = Work.of(all_rows)
         return batches
-
-    def _run_model(
-        self, batch: MicroBatch, teacher: Teacher | None, loss: HeadLoss | None
-    ) -> tuple[Tensor, ...]:
-        comparison = None
-        if teacher:
-            teacher_output = teacher.output([sample for row in batch for sample in row])
-            comparison = Comparison(teacher_output, self.config.objective, self.config.overlap_k)
-        return self.model(pack(batch, self.share_prompts, self.cluster.device), comparison, loss)
 
 
 def _head_loss(

@@ -1,4 +1,4 @@
-"""DeepSpeed. No other module imports it."""
+"""ZeRO sharding and the optimizer, through DeepSpeed. No other module imports DeepSpeed."""
 
 import math
 import os
@@ -17,7 +17,7 @@ os.environ.setdefault("DS_ACCELERATOR", "cuda" if torch.cuda.is_available() else
 
 import deepspeed
 
-# A private switch. Without it, start-up on a CPU compiles an all-reduce for over a minute.
+# Without this private switch, start-up on a CPU compiles an all-reduce for over a minute.
 deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
 
 # DeepSpeed refuses float16 on a CPU without instructions for it, where torch is slow but right.
@@ -31,7 +31,7 @@ _LOSS_SCALING = {"initial_scale_power": 20, "loss_scale_window": 100, "hysteresi
 _MASTER_SHARDS = (
     "single_partition_of_fp32_groups", "fp32_partitioned_groups_flat", "fp32_groups_flat_partition",
 )  # fmt: skip
-# The loss is scaled, and the optimizer built, on the assumption that these are ours.
+# Users cannot override these, since the loss's scaling and the optimizer rely on our values.
 _FIXED_KEYS = {
     "train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps",
     "managed_gradient_accumulation", "optimizer", "scheduler", "fp16", "bf16",
@@ -40,10 +40,11 @@ _FIXED_KEYS = {
 
 def deepspeed_config(config: TrainConfig, dtype: torch.dtype) -> dict[str, Any]:
     zero: dict[str, Any] = {"stage": config.zero_stage, "reduce_bucket_size": 50_000_000}
+    several_gpus = torch.cuda.is_available() and os.environ.get("WORLD_SIZE", "1") != "1"
     if config.offload_optimizer:
         zero["offload_optimizer"] = {"device": "cpu", "pin_memory": torch.cuda.is_available()}
-    elif config.zero_stage == 2 and torch.cuda.is_available() and not _is_alone():
-        zero["overlap_comm"] = True  # ZeRO 2 reduces every micro-batch's gradient
+    elif config.zero_stage == 2 and several_gpus:
+        zero["overlap_comm"] = True  # ZeRO 2 reduces the gradient after every micro-batch.
     settings = {
         "train_micro_batch_size_per_gpu": 1,
         "gradient_accumulation_steps": 1,
@@ -54,14 +55,10 @@ def deepspeed_config(config: TrainConfig, dtype: torch.dtype) -> dict[str, Any]:
         "data_types": {"grad_accum_dtype": "fp32"},
         "communication_data_type": "fp32",
         "zero_optimization": zero,
-        "zero_force_ds_cpu_optimizer": False,  # torch's fused AdamW needs no compiler
-        "timers": {"throughput": {"enabled": False}},  # it waits for the GPU before each pass
+        "zero_force_ds_cpu_optimizer": False,  # torch's fused AdamW needs no compiler.
+        "timers": {"throughput": {"enabled": False}},  # It would wait for the GPU before each pass.
     }
     return _merge(settings, config.deepspeed)
-
-
-def _is_alone() -> bool:
-    return os.environ.get("WORLD_SIZE", "1") == "1"
 
 
 def check_overrides(config: TrainConfig) -> None:
@@ -92,7 +89,7 @@ class ZeroModel:
             {"params": [p for p in parameters if p.ndim > 1], "weight_decay": config.weight_decay},
             {"params": [p for p in parameters if p.ndim <= 1], "weight_decay": 0.0},
         ]
-        groups = [group for group in groups if group["params"]]  # adapters are all matrices
+        groups = [group for group in groups if group["params"]]  # Under LoRA, the second is empty.
         self._partly_frozen = len(parameters) < len(list(module.parameters()))
         optimizer = torch.optim.AdamW(groups, config.lr, config.betas, config.eps, fused=True)
         settings = deepspeed_config(config, dtype)
@@ -104,7 +101,7 @@ class ZeroModel:
         self.parameter_groups = len(optimizer.param_groups)
         self.scales_loss = dtype == torch.float16
         self._tried_scales: list[float] = []  # the loss scales at which this update has failed
-        if self.scales_loss:  # at the lowest scale, an overflow is one more skipped update
+        if self.scales_loss:  # An overflow at the lowest scale should only skip the update.
             self.engine.optimizer.loss_scaler.raise_error_at_min_scale = False
 
     def __call__(self, *args: Any) -> Any:
@@ -120,7 +117,7 @@ class ZeroModel:
             self.engine.optimizer.loss_scale = scale
 
     def lower_loss_scale(self, loss: float) -> bool:
-        """Call it after a gradient that was not finite. It says whether another try could help."""
+        """Call this after a gradient that was not finite. Return whether a retry could help."""
         if self._tried_scales[-1] > 1 and math.isfinite(loss):
             self.set_loss_scale(max(self._tried_scales[-1] / 4, 1))
             return True
@@ -129,15 +126,15 @@ class ZeroModel:
         return False
 
     def expect_backward(self, last: bool) -> None:
-        """Call before each forward pass that will have a backward one; `last` ends the sum."""
+        """Call this before each forward-backward pass. `last` marks the last one of an update."""
         self.engine.set_gradient_accumulation_boundary(last)
 
     def backward(self, loss: Tensor) -> None:
-        """Add this rank's share of the step's loss. DeepSpeed would average the shares."""
+        """Accumulate this rank's share of the gradient. The factor undoes DeepSpeed's averaging."""
         self.engine.backward(loss * self.engine.dp_world_size, scale_wrt_gas=False)
 
     def step(self, lr: float) -> float | None:
-        """Update the weights. The gradient's norm before clipping; None if it was not finite."""
+        """Update the weights. Return the gradient's unclipped norm, or None if it is not finite."""
         for group in self.engine.optimizer.param_groups:
             group["lr"] = lr
         self._tried_scales.append(self.loss_scale)
@@ -151,9 +148,9 @@ class ZeroModel:
         return norm
 
     def weights(self, module: nn.Module) -> Iterator[tuple[str, Tensor]]:
-        """Each whole tensor that a saved model holds, in turn. A tied one comes once."""
+        """Gather and yield each tensor that a saved model holds. A tied weight comes once."""
         sharded = self.engine.zero_optimization_partition_weights()
-        if sharded:  # a forward-only pass leaves prefetches in flight, which cannot be gathered
+        if sharded:  # A forward-only pass leaves prefetches in flight, which cannot be gathered.
             self.engine.optimizer.empty_partition_cache()
         for name, parameter in module.named_parameters():
             with deepspeed.zero.GatheredParameters([parameter], enabled=sharded):
@@ -162,7 +159,7 @@ class ZeroModel:
         yield from _stored_buffers(module)
 
     def master_weights(self, module: nn.Module) -> Iterator[tuple[str, Tensor]]:
-        """Those that are trained, in float32, from the optimizer's shards."""
+        """Yield the trained weights in float32, gathered from the optimizer's shards."""
         for name, parameter in module.named_parameters():
             if parameter.requires_grad:
                 yield name, deepspeed.utils.safe_get_full_fp32_param(parameter)
@@ -170,7 +167,7 @@ class ZeroModel:
             yield from _stored_buffers(module)
 
     def master_shards(self) -> list[Tensor]:
-        """This rank's part of the master weights, flat. DeepSpeed has no public way to it."""
+        """Return this rank's flat shards of the master weights. DeepSpeed has no public getter."""
         optimizer = self.engine.optimizer
         name = next(name for name in _MASTER_SHARDS if hasattr(optimizer, name))
         return [shard.detach() for shard in getattr(optimizer, name)]
@@ -179,7 +176,7 @@ class ZeroModel:
         self.engine.save_checkpoint(
             str(folder), tag=_TAG, save_latest=False, exclude_frozen_parameters=self._partly_frozen
         )
-        for converter in folder.glob("zero_to_*.py"):  # the model beside them is their result
+        for converter in folder.glob("zero_to_*.py"):  # The checkpoint has a converted model.
             converter.unlink(missing_ok=True)
 
     def load(self, folder: Path) -> None:
@@ -190,7 +187,7 @@ class ZeroModel:
             strict = not self._partly_frozen
             if self.engine.load_checkpoint(str(folder), _TAG, strict)[0] is None:
                 raise FileNotFoundError("DeepSpeed's files are missing")
-        except Exception as error:  # damage and a foreign model show up as errors of any type
+        except Exception as error:  # A damaged file or another model can raise any type of error.
             raise UserError(
                 f"Cannot resume from {folder}: {error!s:.300}\nUse the model and the settings "
                 "that wrote it, as in its run's config.yaml, or another checkpoint."
@@ -200,7 +197,7 @@ class ZeroModel:
 
 
 def _shard(module: nn.Module, settings: dict[str, Any]) -> None:
-    """A weight at a time. `initialize` would first move all of them to the device."""
+    """Shard one weight at a time. `initialize` would first move them all to the device."""
     offload = settings["zero_optimization"].get("offload_param", {})
     deepspeed.zero.Init(
         module=module,
@@ -221,13 +218,13 @@ def _drop_frozen(module: nn.Module, state: dict[str, Any], prefix: str, _: Any) 
 
 
 def _stored_buffers(module: nn.Module) -> list[tuple[str, Tensor]]:
-    """Such as a router's bias: not trained, but lost if a saved model lacks it."""
+    """List the buffers that a saved model needs although they are untrained, as a router's bias."""
     stored = module.state_dict().keys()
     return [(name, buffer) for name, buffer in module.named_buffers() if name in stored]
 
 
 class FrozenModel:
-    """A module that only scores: sharded at ZeRO 3, else whole on each rank."""
+    """A module that is not trained. It is sharded at ZeRO 3, and otherwise whole on each rank."""
 
     def __init__(self, module: nn.Module, config: TrainConfig, offload: bool = False) -> None:
         first = next(module.parameters())
@@ -264,7 +261,7 @@ class FrozenModel:
 
 
 def shards(module: nn.Module) -> dict[str, Tensor]:
-    """This rank's own part of each weight. `ds_tensor` is where ZeRO 3 keeps it."""
+    """Return this rank's shard of each weight. ZeRO 3 keeps it in `ds_tensor`."""
     return {name: getattr(p, "ds_tensor", p).detach() for name, p in module.named_parameters()}
 
 

@@ -85,13 +85,13 @@ def test_it_fails_when_cached_keys_outlive_the_sync(check, monkeypatch):
 
 @pytest.mark.parametrize(("dtype", "factor"), [("float32", 1.01), ("bfloat16", 1.2)])
 def test_it_fails_when_the_gradient_is_wrong(check, monkeypatch, dtype, factor):
-    differentiate = head._Sweep.differentiate
+    differentiate = head._HeadPass.differentiate
 
     def wrong(*arguments):
         value, (d_states, *others) = differentiate(*arguments)
         return value, [d_states * factor, *others]
 
-    monkeypatch.setattr(head._Sweep, "differentiate", wrong)
+    monkeypatch.setattr(head._HeadPass, "differentiate", wrong)
     checks = check(ANY_SANDBOX, QUICK, f"model.dtype={dtype}")
     assert failed(checks) == ["gradient"] and "train.fast_path" in checks["gradient"]["detail"]
 

@@ -103,7 +103,7 @@ def test_damaged_weights_are_the_users_to_fix(models, tmp_path):
         open_scorer(tmp_path / "cut")
 
 
-@pytest.mark.parametrize(("by_token", "products"), [(True, 3), (False, 4)])
+@pytest.mark.parametrize(("tokenwise", "products"), [(True, 3), (False, 4)])
 def test_the_head_makes_logits_once_and_a_chunk_at_a_time(tokenwise, products):
     head = ChunkedHead(torch.nn.Linear(8, 1000, bias=False), softcap=None, chunk=16)
     hidden, targets = torch.randn(200, 8, requires_grad=True), torch.zeros(200, dtype=torch.long)
