@@ -1,20 +1,22 @@
 """The trainer's one way to report. The work runs on a second thread, so the loop does not wait."""
 
+import json
 import logging
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing, contextmanager
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 from glassloop.configs.schema import Config
 from glassloop.console import Console
 from glassloop.errors import UserError
+from glassloop.files import replace_text
 from glassloop.metrics import display, logbook, trajectories, validation
-from glassloop.metrics.diagnosis.custom import FINDINGS
-from glassloop.metrics.diagnosis.live import LiveDiagnosis
+from glassloop.metrics.diagnosis.custom import FINDINGS, load_rules
+from glassloop.metrics.diagnosis.doctor import Doctor
+from glassloop.metrics.logbook import MetricsRow
 from glassloop.metrics.report.refresher import Refresher
 from glassloop.metrics.sinks.dashboards import Dashboards
 from glassloop.metrics.sinks.guard import Guard
@@ -50,9 +52,8 @@ class Reporter:
         self._files = RunFiles(folder, self._guard)
         self._dashboards = Dashboards(config, folder, self._guard)
         self._report = Refresher(folder, self._guard)
-        alert = partial(self._dashboards.to_wandb, WandbSink.alert)
-        self._diagnosis = LiveDiagnosis(folder, config.metrics.rules, alert)
-        self.critical = self._diagnosis.critical
+        self._doctor = Doctor(own=load_rules(config.metrics.rules))
+        self.critical: list[str] = []  # the rules that turned critical since this process began
 
     @contextmanager
     def writing(self, first_step: int, resuming: bool = False) -> Iterator[None]:
@@ -60,7 +61,7 @@ class Reporter:
             log.warning(self._categories.warning)
         if first_step:  # Replay the log, so that earlier findings are not announced again.
             with self._guard(FINDINGS):
-                self._diagnosis.doctor.read(logbook.read_rows(self._folder / logbook.NAME))
+                self._doctor.read(logbook.read_rows(self._folder / logbook.NAME))
         with self._dashboards.opened(first_step, resuming), closing(self._report):
             try:
                 with ThreadPoolExecutor(1, "reporter") as self._thread:
@@ -106,12 +107,10 @@ class Reporter:
     def _step(
         self, step: int, groups: list[Group], stats: dict[str, Any], seconds: Seconds, ended: float
     ) -> None:
-        settings = self._config.metrics
         row = self._log(step, self._training.measure(step, groups, stats, seconds))
         self._printer.show(row, groups, ended, seconds["step"])
-        tabled = bool(settings.table_every) and (step == 1 or step % settings.table_every == 0)
-        rows = self._save(step, groups, held_out=False, tabled=tabled)
-        if settings.print_every and step % settings.print_every == 0:
+        rows = self._save(step, groups, held_out=False)
+        if (every := self._config.metrics.print_every) and step % every == 0:
             log.info(display.format_groups(rows))
         self._explain(step, row)
 
@@ -120,30 +119,34 @@ class Reporter:
         found = validation.validate(groups, self._categories, self._config.objective, graded)
         row = self._log(step, found.metrics | _timings(seconds), best_of=found.accuracies)
         log.info(display.format_validation(step, found))
-        self._save(step, groups, held_out=True, tabled=bool(self._config.metrics.table_every))
+        self._save(step, groups, held_out=True)
         self._explain(step, row)
 
-    def _log(
-        self, step: int, metrics: logbook.MetricsRow, best_of: Sequence[str] = ()
-    ) -> logbook.MetricsRow:
+    def _log(self, step: int, metrics: MetricsRow, best_of: Sequence[str] = ()) -> MetricsRow:
         row = {"step": step, "format_version": logbook.FORMAT_VERSION, **metrics}
         self._files.log(row)
         self._dashboards.log(row, best_of)
         return row
 
-    def _save(
-        self, step: int, groups: list[Group], held_out: bool, tabled: bool
-    ) -> list[dict[str, Any]]:
+    def _save(self, step: int, groups: list[Group], held_out: bool) -> list[dict[str, Any]]:
         rows = trajectories.trajectory_rows(step, groups, self._decoder)
         path = trajectories.step_path(self._folder, step, held_out)
         self._files.save_trajectories(path, rows)
-        if tabled:
+        every = self._config.metrics.table_every
+        if every and (held_out or step == 1 or step % every == 0):
             self._dashboards.to_wandb(WandbSink.log_table, path.parent.name, rows)
         return rows
 
-    def _explain(self, step: int, row: logbook.MetricsRow) -> None:
+    def _explain(self, step: int, row: MetricsRow) -> None:
+        """Announce each new finding, and keep findings.json and the report current."""
         with self._guard(FINDINGS):
-            self._diagnosis.see(step, row)
+            for finding in self._doctor.see(step, row):
+                level = logging.WARNING if finding.gravity else logging.INFO
+                log.log(level, str(finding), extra={"label": ""})  # the text names the severity
+                if finding.severity == "critical":
+                    self.critical.append(finding.rule)
+                self._dashboards.to_wandb(WandbSink.alert, finding)
+            replace_text(self._folder / FINDINGS, json.dumps(self._doctor.as_json(), indent=1))
         if self._config.metrics.report:
             self._report.ask()
 

@@ -62,7 +62,7 @@ class WandbSink:
 
         kept_id = folder / "wandb" / "run_id.txt"
         earlier = kept_id.read_text().strip() if resuming and kept_id.exists() else None
-        self._table = wandb.Table
+        self._wandb = wandb
         self._run = wandb.init(
             project=config.run.project,
             name=config.run.name or folder.resolve().name,
@@ -90,7 +90,7 @@ class WandbSink:
             self._run.log({**row, **{f"best/{key}": row[key] for key in best_of}})
 
     def log_table(self, name: str, rows: Sequence[Mapping[str, Any]]) -> None:
-        table = self._table(list(READABLE), [[row[key] for key in READABLE] for row in rows])
+        table = self._wandb.Table(list(READABLE), [[row[key] for key in READABLE] for row in rows])
         with _bounded(ANSWER_S):
             self._run.log({"step": rows[0]["step"], name: table})
 
@@ -102,8 +102,6 @@ class WandbSink:
             self._run.alert(title, text, ("INFO", "WARN", "ERROR")[finding.gravity])
 
     def close(self, failed: bool) -> None:
-        import wandb
-
         try:
             with _bounded(ANSWER_S):
                 self._run.status()
@@ -111,7 +109,7 @@ class WandbSink:
                 self._run.finish(exit_code=int(failed))
         except Exception:
             with suppress(Exception, SystemExit):  # Without this, wandb raises again at exit.
-                wandb.teardown()
+                self._wandb.teardown()
             raise
 
 
