@@ -107,9 +107,8 @@ def compute_metrics(
 
 
 def _array(values: Any) -> np.ndarray:
-    return np.asarray(
-        values.detach().cpu().double() if hasattr(values, "detach") else values, float
-    )
+    on_host = values.detach().cpu().double() if hasattr(values, "detach") else values
+    return np.asarray(on_host, float)
 
 
 def _labels(values: Any) -> np.ndarray:

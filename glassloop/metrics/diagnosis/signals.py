@@ -127,9 +127,8 @@ def _batch(row: MetricsRow, given: tuple[int, int] | None) -> tuple[float, float
     if given:
         return given[0], given[0] * given[1]
     samples = row.get("rollout/num_samples", 0)
-    if not samples and (
-        each := sum(row.get(f"{p}_length/mean", 0) for p in ("prompt", "response"))
-    ):
+    each = row.get("prompt_length/mean", 0) + row.get("response_length/mean", 0)
+    if each and not samples:
         samples = row.get("perf/total_num_tokens", 0) / each
     samples = samples if 1 <= samples < 1e9 else ASSUMED_GROUPS * ASSUMED_GROUP_SIZE
     groups = row.get("rollout/num_groups", 0)

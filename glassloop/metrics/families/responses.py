@@ -8,10 +8,6 @@ from glassloop.metrics.reducers import sample_mean, total
 from glassloop.metrics.splits import Split
 
 
-def _own_turns(b: Batch) -> np.ndarray:
-    return np.where(b.step.get("on_policy") is False, np.nan, b.sample.turns)
-
-
 def _nonempty(b: Batch, values: np.ndarray) -> np.ndarray:
     return np.where(b.sample.response_length > 0, values, np.nan)
 
@@ -53,8 +49,10 @@ METRICS = [
            "The share of prompts exactly at the limit. Longer ones are dropped, never cut."),
     *statistics("num_turns/{}", lambda b: 2 * b.sample.turns,
                 "an episode's turns, counting the user's too, so that a single exchange is 2."),
-    Metric("response_stats/num_turns", sample_mean, _own_turns, "The number of the model's turns, "
-           "in episodes that the student sampled.", ("num_turns",), Split.OUTCOME),
+    Metric("response_stats/num_turns", sample_mean,
+           lambda b: np.where(b.step.get("on_policy") is False, np.nan, b.sample.turns),
+           "The number of the model's turns, in episodes that the student sampled.", ("num_turns",),
+           Split.OUTCOME),
     Metric("response_stats/out_of_turns_frac", sample_mean, lambda b: b.sample.out_of_turns,
            "The share of episodes that `rollout.max_turns` cut short.", (), Split.OUTCOME),
     Metric("response_stats/env_failed_frac", sample_mean, lambda b: b.sample.env_failed,

@@ -47,10 +47,6 @@ def _in_order(b: Batch) -> np.ndarray:
     return np.array([part.sum() for part in np.array_split(_tokens(b), b.step.world_size)])
 
 
-def _balanced(b: Batch) -> np.ndarray:
-    return np.bincount(b.step.ranks, _tokens(b), b.step.world_size)
-
-
 def _utilisation(b: Batch, flops: list[str], phases: list[str]) -> float:
     if flops[0] not in b.step:
         raise Unmeasured
@@ -116,7 +112,8 @@ METRICS = [
                 "a rank's tokens, if the samples were dealt out in order and in equal numbers."),
     Metric("global_seqlen/minmax_diff", scalar, lambda b: np.ptp(_in_order(b)),
            "`global_seqlen/max` minus `global_seqlen/min`."),
-    *statistics("global_seqlen/balanced_{}", _balanced,
+    *statistics("global_seqlen/balanced_{}",
+                lambda b: np.bincount(b.step.ranks, _tokens(b), b.step.world_size),
                 "the tokens that a rank really trained on, after balancing.", "max min"),
 ]
 # fmt: on

@@ -21,7 +21,7 @@ from glassloop.text import as_text, printable
 
 # With the chart library's 5 MB, these keep a page of any number of runs under 30 MB.
 CURVE_BYTES, SAMPLE_BYTES = 10_000_000, 11_000_000
-SCRIPTS = ("shared.js", "charts.js", "browser.js")
+PARTS = ("page.html", "page.css", "shared.js", "charts.js", "browser.js")
 
 
 def write_report(folders: Sequence[Path]) -> Path:
@@ -31,19 +31,15 @@ def write_report(folders: Sequence[Path]) -> Path:
         names = [str(folder) for folder in folders]
     runs = [_read(f, printable(name), len(folders)) for f, name in zip(folders, names, strict=True)]
     charts = lay_out(dict.fromkeys(key for run in runs for key in run["curves"]))
-    own = files(__package__)
-    template = jinja2.Template(
-        (own / "page.html").read_text("utf-8"), autoescape=True, trim_blocks=True
-    )
+    html, css, *scripts = ((files(__package__) / name).read_text("utf-8") for name in PARTS)
     library = (files("plotly") / "package_data" / "plotly.min.js").read_text("utf-8")
     data = json.dumps({"runs": runs, "charts": charts}, ensure_ascii=False, separators=(",", ":"))
-    page = template.render(
+    page = jinja2.Template(html, autoescape=True, trim_blocks=True).render(
         runs=runs,
         sections={name: [c for c in charts if c["section"] == name] for name in SECTIONS},
-        style=(own / "page.css").read_text("utf-8"),
+        style=css,
         data=data.replace("<", "\\u003c"),  # No text may close the script element.
-        scripts=[library.replace("</script", "<\\/script")]
-        + [(own / name).read_text("utf-8") for name in SCRIPTS],
+        scripts=[library.replace("</script", "<\\/script"), *scripts],
     )
     target = folders[0] / "report.html"
     try:

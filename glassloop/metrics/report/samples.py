@@ -3,6 +3,7 @@
 import json
 from collections import Counter
 from collections.abc import Sequence
+from contextlib import suppress
 from itertools import groupby, pairwise
 from pathlib import Path
 from typing import Any
@@ -23,6 +24,7 @@ _OWN = ("repetition_id", "reward", "advantage", "correct", "finish_reason")
 _OWN_TEXTS = ("pred", "feedback", "error")
 _TOKENS = ("text_offsets", "loss_mask", "turn", "rollout_logprobs", "old_logprobs", "entropy")
 _COLUMNS = (*trajectories.READABLE, *_TOKENS, "teacher_gap")
+StepFile = tuple[bool, int]  # whether it is validation's, and its step
 
 
 def choose_samples(folder: Path, wanted: Sequence[int], budget: int) -> dict[str, Any]:
@@ -50,22 +52,18 @@ def choose_samples(folder: Path, wanted: Sequence[int], budget: int) -> dict[str
     return {"steps": steps, "left_out": _left_out(steps, len(counts), everything, damaged)}
 
 
-def _affordable(folder: Path, counts: dict[tuple[bool, int], int], budget: int) -> int:
+def _affordable(folder: Path, counts: dict[StepFile, int], budget: int) -> int:
     """Estimate from the first step's size how many whole steps fit in the budget."""
-    for held_out, step in list(counts)[:1]:
-        try:
-            table = trajectories.read_table(folder, step, held_out, ["loss_mask"])
-        except UserError:
-            break
+    with suppress(StopIteration, UserError):  # There may be no step, or the first may be damaged.
+        held_out, step = next(iter(counts))
+        table = trajectories.read_table(folder, step, held_out, ["loss_mask"])
         tokens = pc.sum(pc.list_value_length(table["loss_mask"])).as_py() or 0
         fitting = budget // (TOKEN_BYTES * tokens + 400 * len(table) + 1)
         return int(np.clip(fitting, LEAST_STEPS, MOST_STEPS))
     return LEAST_STEPS
 
 
-def _spread(
-    files: list[tuple[bool, int]], wanted: Sequence[int], count: int
-) -> list[tuple[bool, int]]:
+def _spread(files: list[StepFile], wanted: Sequence[int], count: int) -> list[StepFile]:
     """Pick evenly spaced steps. The newest goes first, so that it shows even if it is large."""
     chosen = set(files) if len(files) <= count else {f for f in files if f[1] in wanted[:12]}
     for held_out, share in ((False, count - count // 6), (True, count // 6)):

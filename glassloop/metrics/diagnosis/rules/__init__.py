@@ -1,16 +1,8 @@
 """To add a rule, declare it with `@rule` in one of these modules."""
 
 from glassloop.metrics.diagnosis.finding import Rule
-from glassloop.metrics.diagnosis.rules import (
-    distillation,
-    load,
-    mismatch,
-    policy,
-    precision,
-    responses,
-    rewards,
-    validation,
-)
+
+from . import distillation, load, mismatch, policy, precision, responses, rewards, validation
 
 _MODULES = (rewards, mismatch, responses, load, policy, validation, distillation, precision)
 RULES = [found for module in _MODULES for found in vars(module).values() if isinstance(found, Rule)]

@@ -65,9 +65,8 @@ def imbalance(history: History) -> Iterator[Finding]:
     """Over the last three to five steps, the busiest rank trained on 25% more tokens than the
     average rank. It is only `info` if that costs under 5% of a step."""
     fullest, mean = history["fullest_rank"][-5:], history["mean_rank"][-5:]
-    ratios = [
-        most / usual for most, usual in zip(fullest.values, mean.values, strict=False) if usual
-    ]
+    pairs = zip(fullest.values, mean.values, strict=False)
+    ratios = [most / usual for most, usual in pairs if usual]
     if len(ratios) < history.lasting(3) or (ratio := fmean(ratios)) < 1.25:
         return
     summary = f"The fullest rank trains on {ratio:.2f} times the mean's tokens"

@@ -116,6 +116,5 @@ def _is_one_sided(history: History, steps: int, first: bool = False) -> bool:
     signed, size = history["mismatch_kl"][at], history["logprob_gap"][at]
     if len(signed) < steps or signed.steps != size.steps:
         return False
-    return all(
-        kl > max(1e-3, 0.8 * gap) for kl, gap in zip(signed.values, size.values, strict=True)
-    )
+    pairs = zip(signed.values, size.values, strict=True)
+    return all(kl > max(1e-3, 0.8 * gap) for kl, gap in pairs)

@@ -77,21 +77,18 @@ def length_bias(history: History) -> Iterator[Finding]:
         return
     # Advantages sum to 0 over samples, so their mean over tokens is above 0 if length pays.
     paid = bool(history["advantage"]) and history["advantage"][-10:].mean > 0.05
-    if lopsided and not paid:
-        kind, what = "wrong_grow", "Wrong responses have grown"
+    advice = "Check what reward.name pays for, and set reward.overlong_buffer."
+    if paid:
+        kind = "paid"
+        cause = "The reward pays for length: within a group, longer responses have the advantage."
+    elif lopsided:
+        kind = "wrong_grow"
         cause = "A longer wrong answer is penalised less per token, or the model learnt to stall."
         advice = "Set objective.aggregation=token_mean or fixed_length, and reward.overlong_buffer."
     else:
-        kind = "paid" if paid else "drift"
-        what = "Wrong" if lopsided else "With no gain in accuracy,"
-        what += " responses have grown"
-        cause = (
-            "The reward pays for length: within a group, longer responses have the advantage."
-            if paid
-            else "Nothing in the reward holds length back."
-        )
-        advice = "Check what reward.name pays for, and set reward.overlong_buffer."
+        kind, cause = "drift", "Nothing in the reward holds length back."
     evidence = change(after, before.median, after.median)
     evidence |= recent(history, "right_length", "success", "advantage", steps=5)
-    summary = f"{what} from {before.median:.0f} to {after.median:.0f} tokens."
+    which = "Wrong responses" if lopsided else "With no gain in accuracy, responses"
+    summary = f"{which} have grown from {before.median:.0f} to {after.median:.0f} tokens."
     yield Finding("warning", summary, cause, advice, evidence, kind)

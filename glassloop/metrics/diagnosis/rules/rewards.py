@@ -41,9 +41,8 @@ _CAUSES = {
 def scarce(history: History, share: Series) -> Series | None:
     """The last steps, if the share is at most 10% in them and significantly below a third."""
     seen = share.holding(ENOUGH_GROUPS)
-    return (
-        seen if seen.mean <= 0.1 and chance(seen, 1 / 3) < 0.01 + 0.04 * history.summary else None
-    )
+    level = 0.01 + 0.04 * history.summary
+    return seen if seen.mean <= 0.1 and chance(seen, 1 / 3) < level else None
 
 
 @rule("signal")

@@ -43,9 +43,8 @@ def category_regression(history: History) -> Iterator[Finding]:
 
 
 def _pooled(family: list[Series], during: Series) -> float | None:
-    parts = [
-        part for series in family if (part := series.between(during.steps[0], during.steps[-1]))
-    ]
+    first, last = during.steps[0], during.steps[-1]
+    parts = [part for series in family if (part := series.between(first, last))]
     trials = sum(sum(part.trials) for part in parts)
     return sum(part.mean * sum(part.trials) for part in parts) / trials if parts else None
 
