@@ -28,6 +28,8 @@ class ChatTemplate:
     def __init__(self, tokenizer: Any, args: dict[str, Any], stop_ids: tuple[int, ...]) -> None:
         self._tokenizer, self._args, self._stop_ids = tokenizer, args, stop_ids
         self._encode = lru_cache(64)(self._encode_text)  # a group's episodes often share a text
+        special = (token for token in tokenizer.added_tokens_decoder.values() if token.special)
+        self._special = re.compile("|".join(re.escape(t.content) for t in special) or "(?!)")
 
     def opening(self, messages: list[Message], tools: list[Any], plain: bool = False) -> Opening:
         templated = bool(self._tokenizer.chat_template) and not plain
@@ -44,9 +46,7 @@ class ChatTemplate:
         self, opening: Opening, history: list[Message], replies: list[Message], last_id: int
     ) -> list[int]:
         """The ids that close the last turn of `history`, hold the replies, and open the next."""
-        replies = [
-            reply | {"content": self.escape_special_tokens(reply["content"])} for reply in replies
-        ]
+        replies = [m | {"content": self.escape_special_tokens(m["content"])} for m in replies]
         if not opening.templated:
             return self._encode("\n\n".join(["", *(m["content"] for m in replies), ""])).tolist()
         # Templates may rewrite earlier turns, so only the text after this one is taken.
@@ -78,11 +78,6 @@ class ChatTemplate:
         return self._special.sub(lambda match: f"{match[0][0]} {match[0][1:]}", text)
 
     @cached_property
-    def _special(self) -> re.Pattern[str]:
-        added = self._tokenizer.added_tokens_decoder.values()
-        return re.compile("|".join(re.escape(t.content) for t in added if t.special) or "(?!)")
-
-    @cached_property
     def _describes_tools(self) -> bool:
         parameters = {"type": "object", "properties": {}}
         tool = {"name": _MARK, "description": "", "parameters": parameters}
@@ -101,10 +96,9 @@ class ChatTemplate:
 
     def _render(self, messages: list[Message], tools: list[Any]) -> str:
         args = {"add_generation_prompt": True} | self._args | {"tokenize": False}
+        offered = {"tools": tools} if tools else {}
         try:
-            return self._tokenizer.apply_chat_template(
-                messages, **args | ({"tools": tools} if tools else {})
-            )
+            return self._tokenizer.apply_chat_template(messages, **args | offered)
         except (TemplateError, TypeError, ValueError) as error:
             raise TemplateFailure(error) from None
 

@@ -73,7 +73,7 @@ class ChatTokenizer:
             generation = GenerationConfig.from_pretrained(name)
         except OSError:
             generation = GenerationConfig.from_model_config(self.model_config)
-        # ChatTemplate models often end a turn on one id and a document on another.
+        # Chat models often end a turn on one id and a document on another.
         ends = [self.tokenizer.eos_token_id, *np.ravel([generation.eos_token_id]).tolist()]
         self.stop_ids = tuple(sorted({end for end in ends if end is not None}))
 

@@ -35,7 +35,7 @@ def run(args: argparse.Namespace) -> None:
         raise UserError("--timeout and --code-timeout each need a number of seconds above 0.")
     if not (args.reward and math.isfinite(args.threshold)):
         raise UserError("--reward needs a name, and --threshold needs a finite number.")
-    rows = read_rows(args.file)
+    rows = list(read_rows(args.file))
     responses = _column(rows, args.response_key, "--response-key")
     # The `code` reward and users' own rewards may need no gold answer.
     needed = args.reward in READERS or args.answer_key != "answer"

@@ -56,9 +56,8 @@ class _Parser:
                 self._end += 1
                 self.skip_to(NEXT_IN_ARRAY)
             elif follows != "]":
-                raise self._broken(
-                    json.JSONDecodeError("Expecting ',' or ']'", self._text, self._end)
-                )
+                error = json.JSONDecodeError("Expecting ',' or ']'", self._text, self._end)
+                raise self._broken(error)
         self._end += 1
 
     def value(self) -> Any:

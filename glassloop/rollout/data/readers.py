@@ -18,13 +18,11 @@ FORMATS = "JSON Lines, JSON, Parquet, CSV or TSV"
 ARCHIVES = (b"PK\x03\x04", b"\x1f\x8b", b"\x28\xb5\x2f\xfd", b"\xd0\xcf\x11\xe0")  # zip gz zst xls
 
 
-def read_rows(path: Path, growing: bool = False) -> list[DataRow]:
-    """A `growing` file is a log that is still being written, so its last line may be unfinished."""
-    return list(iter_rows(path, growing))
+def read_rows(path: Path, growing: bool = False) -> Iterator[DataRow]:
+    """Load the whole file, and parse its rows one by one. Its content outranks its suffix.
 
-
-def iter_rows(path: Path, growing: bool = False) -> Iterator[DataRow]:
-    """Load the whole file, and parse its rows one by one. Its content outranks its suffix."""
+    A `growing` file is a log that is still being written, so its last line may be unfinished.
+    """
     data, suffix, text = _read_bytes(path), path.suffix.lower(), ""
     if data.startswith(b"PAR1") or suffix == ".parquet":
         rows = _parquet_rows(path, data)

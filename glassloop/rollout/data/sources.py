@@ -8,7 +8,7 @@ from pathlib import Path
 
 from glassloop.errors import UserError, did_you_mean
 from glassloop.rollout.data.columns import DataRow
-from glassloop.rollout.data.readers import JSON_SUFFIXES, iter_rows, missing_file
+from glassloop.rollout.data.readers import JSON_SUFFIXES, missing_file, read_rows
 from glassloop.rollout.data.tasks import TASKS
 
 DATA_SET = re.compile(r"(?P<path>.+?)(?::(?P<subset>[^:@/]+))?(?:@(?P<split>[^@/]+))?", re.DOTALL)
@@ -23,7 +23,7 @@ def load_source(name: str, held_out: bool) -> tuple[str, Iterable[DataRow]]:
     path = Path(os.path.expanduser(name))
     # os.path returns False where pathlib would raise, for example if the name is too long.
     if os.path.exists(path) and not path.is_dir():
-        return path.stem, iter_rows(path)
+        return path.stem, read_rows(path)
 
     parts = DATA_SET.fullmatch(name)
     assert parts, "the config allows no empty name"

@@ -5,6 +5,8 @@ import re
 from itertools import permutations
 from typing import Any
 
+from glassloop.rollout.rewards.grades import binary_result
+
 NOUNS = (
     "apple", "bird", "book", "bread", "cat", "chair", "cloud",
     "dog", "fish", "horse", "moon", "rain", "river", "tree",
@@ -51,11 +53,7 @@ def basics_reward(response: str, answer: Any, row: dict[str, Any]) -> dict[str, 
         pred = "".join(re.findall(r"\d+", response)[-1:])
     else:
         pred = " ".join(sorted(set(re.findall(r"[a-z]+", response.lower())) & set(NOUNS)))
-    return {
-        "reward": float(pred == str(answer)),
-        "pred": pred or None,
-        "incorrect_format": float(not pred),
-    }
+    return binary_result(pred == str(answer), pred or None)
 
 
 TASKS = {"basics": basics}

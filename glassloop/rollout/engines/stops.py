@@ -1,6 +1,7 @@
 """Finds stop texts in a growing response, without decoding every token."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 
@@ -8,7 +9,8 @@ class StopTexts:
     """Few tokens can complete a stop text, so the response is decoded only after one of those."""
 
     def __init__(self, texts: Sequence[str], tokenizer: Any) -> None:
-        self._texts, self._tokenizer = texts, tokenizer
+        self._texts = texts
+        self._decode = partial(tokenizer.batch_decode, clean_up_tokenization_spaces=False)
         # A token holds at least one byte, so a stop text spans at most this many tokens.
         self._reach = max(len(text.encode()) for text in texts) + 1
         endings = tuple(text[start:] for text in texts for start in range(len(text)))
@@ -31,6 +33,3 @@ class StopTexts:
             return False
         (tail,) = self._decode([ids[-self._reach :]])
         return any(text in tail for text in self._texts)
-
-    def _decode(self, rows: list[list[int]]) -> list[str]:
-        return self._tokenizer.batch_decode(rows, clean_up_tokenization_spaces=False)

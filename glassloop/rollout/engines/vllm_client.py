@@ -23,6 +23,7 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 KEY_VARIABLE = "VLLM_API_KEY"  # the server reads its key from the same variable
+LOCAL_URL = re.compile(r"https?://(localhost|127[.\d]+|\[::1]|0\.0\.0\.0)([:/]|$)")
 
 
 class ServerError(Halt):
@@ -56,9 +57,7 @@ class VllmClient:
             timeout=config.timeout_s,
             limits=httpx.Limits(max_connections=None),
             # Bypass proxies for a local server: a proxy would see the key, and not reach it.
-            trust_env=not re.match(
-                r"https?://(localhost|127[.\d]+|\[::1]|0\.0\.0\.0)([:/]|$)", self.url
-            ),
+            trust_env=not LOCAL_URL.match(self.url),
         )
         self._pool = ThreadPool(config.concurrency)  # an executor's threads would delay Ctrl-C
         self._given_up = threading.Event()  # once one request gives up, all the others do too

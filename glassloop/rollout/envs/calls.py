@@ -78,7 +78,7 @@ class _EpisodeThread(threading.Thread):
         super().__init__(name=episode, daemon=True)
         self.calls: SimpleQueue[EnvCall | None] = SimpleQueue()
         self.awaited: Future[Any] = Future()  # the latest async call, which can be cancelled
-        self._episode, self._results = episode, results
+        self._results = results
         self.start()
 
     def run(self) -> None:
@@ -92,7 +92,7 @@ class _EpisodeThread(threading.Thread):
             except BaseException as error:  # sys.exit included
                 failure = describe_error(error)
             result = CallResult(time.perf_counter() - started, value, failure)
-            self._results.put((self._episode, result))
+            self._results.put((self.name, result))
 
 
 async def _guarded(pending: Awaitable[Any]) -> Any:

@@ -7,9 +7,8 @@ from typing import Any
 
 from glassloop.configs.schema import Config
 from glassloop.rollout.envs.calculator import calculator
-from glassloop.rollout.envs.python import python
 from glassloop.rollout.envs.retry import Retry
-from glassloop.rollout.envs.tools import ToolEnv
+from glassloop.rollout.envs.tools import ToolEnv, ToolError
 from glassloop.rollout.rewards.grader import Grader
 from glassloop.rollout.sandbox import Sandbox
 from glassloop.trajectory import Problem
@@ -46,3 +45,23 @@ def load_environments(config: Config, grader: Grader | None) -> Environments | N
     env = load_callable(name, "rollout.env", "row", built_in=BUILT_IN)
     # Each episode gets a copy of the row, so that its changes reach no other episode.
     return Environments(lambda problem: env(deepcopy(problem.row)), config.rollout.env_timeout_s)
+
+
+def python(sandbox: Sandbox) -> ToolEnv:
+    """The `python` tool: runs the model's code in the sandbox, and replies with its output."""
+
+    def python(code: str) -> str:
+        """Run a Python program and get what it prints.
+        Only the standard library is available, and nothing is kept between calls.
+
+        Args:
+            code: The whole program.
+        """
+        result = sandbox.run(code, echo=True)
+        output = "\n".join(filter(None, [result.stdout.rstrip(), result.stderr.rstrip()]))
+        if result.failure:
+            kind = TimeoutError if result.timed_out else ToolError
+            raise kind(f"The program {result.failure}.\n{output}".strip())
+        return output or "(no output: print what you want to see)"
+
+    return ToolEnv(python)

@@ -1,5 +1,3 @@
 """Runs model-written Python without access to the user's files and network."""
 
-from glassloop.rollout.sandbox.runner import Sandbox
-
-__all__ = ["Sandbox"]
+from glassloop.rollout.sandbox.runner import Sandbox as Sandbox

@@ -12,6 +12,7 @@ from glassloop.metrics import logbook
 from glassloop.metrics.diagnosis.doctor import Doctor
 
 GAP = "train_inference_mismatch/train_rollout_logprob_abs_diff"
+TREND = "From the first three steps to the last three:\n"
 
 
 def splits(folder: Path) -> str:
@@ -27,7 +28,7 @@ def splits(folder: Path) -> str:
     ]
     return (
         f"{sections.total()} keys in {len(sections)} sections. The largest: {largest}.\n"
-        f"From the first three steps to the last three:\n{_table(['split', *shown], lines)}"
+        f"{TREND}{_table(['split', *shown], lines)}"
     )
 
 
@@ -44,9 +45,7 @@ def penalty(held: Path, free: Path) -> str:
     keys = "grpo_loss/kl_divergence_mean", "grpo_loss/advantage_std", "reward/raw_reward"
     runs = _rows(held), _rows(free)
     lines = [[key, *(_change(rows, key) for rows in runs)] for key in keys]
-    return "From the first three steps to the last three:\n" + _table(
-        ["key", "with the penalty", "without"], lines
-    )
+    return TREND + _table(["key", "with the penalty", "without"], lines)
 
 
 def gap(folder: Path) -> str:
@@ -64,8 +63,7 @@ def verl_keys(folder: Path) -> str:
     keys = [key for key in wanted if key.startswith("self_distillation/")]
     return (
         f"A verl self-distillation run logs {len(wanted)} keys, and this run logs "
-        f"{len(logged & set(wanted))} of them. Missing: {missing}.\n"
-        "From the first three steps to the last three:\n"
+        f"{len(logged & set(wanted))} of them. Missing: {missing}.\n{TREND}"
         + _table(["key", "value"], [[key, _change(rows, key)] for key in keys])
     )
 

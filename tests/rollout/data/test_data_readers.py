@@ -38,7 +38,7 @@ def read(tmp_path_factory):
 
     def read(name, content):
         (folder / name).write_bytes(content.encode() if isinstance(content, str) else content)
-        return read_rows(folder / name)
+        return list(read_rows(folder / name))
 
     return read
 
@@ -86,10 +86,10 @@ def test_only_the_last_line_of_a_growing_log_may_be_unfinished(tmp_path, text):
     (path := tmp_path / "log").write_text(text)
     assert [row["a"] for row in read_rows(path, growing=True)] == ["1"]
     with pytest.raises(UserError, match="log, line"):
-        read_rows(path)
+        list(read_rows(path))
     path.write_text(text + "\n")
     with pytest.raises(UserError, match="log, line"):
-        read_rows(path, growing=True)
+        list(read_rows(path, growing=True))
 
 
 SAVED = {
@@ -140,7 +140,7 @@ def test_parquet_is_known_by_its_content_and_keeps_nested_columns(tmp_path):
         {"prompt": [{"role": "user", "content": "Hi"}], "info": {"n": n}} for n in (None, 2**62)
     ]
     pq.write_table(pa.Table.from_pylist(rows), tmp_path / "rows")
-    assert read_rows(tmp_path / "rows") == rows
+    assert list(read_rows(tmp_path / "rows")) == rows
 
 
 BROKEN = {
@@ -199,9 +199,9 @@ def test_the_limit_is_for_a_row_and_not_its_file(read):
 def test_a_missing_file_and_a_folder(tmp_path):
     (tmp_path / "train.jsonl").touch()
     with pytest.raises(UserError, match=r"does not exist\. Did you mean train\.jsonl"):
-        read_rows(tmp_path / "trian.jsonl")
+        list(read_rows(tmp_path / "trian.jsonl"))
     with pytest.raises(UserError, match="Is a directory"):
-        read_rows(tmp_path)
+        list(read_rows(tmp_path))
 
 
 VALUES = st.recursive(

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from support.sandboxes import isolated
 
 from glassloop.rollout.envs.calculator import calculator
-from glassloop.rollout.envs.python import python
+from glassloop.rollout.envs.loading import python
 from glassloop.rollout.envs.tools import MAX_CALLS, MAX_REPLY, ToolEnv, ToolError
 
 ARGUMENTS = '{"expression": "6*7"}'
