@@ -1,4 +1,4 @@
-"""A small, fast GRPO and distillation trainer for language models.
+"""A GRPO and distillation trainer: a core of six files of about 820 lines, in about 17,000 in all.
 
 The names in `__all__`, here and in `glassloop.metrics`, are the public Python interface.
 """
