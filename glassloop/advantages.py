@@ -29,7 +29,8 @@ def group_advantages(rewards: Sequence[float | None], normalize: bool) -> list[f
     known = [reward for reward in rewards if reward is not None]
     if len(set(known)) < 2:  # An exact 0 lets these samples skip the backward pass.
         return [0.0] * len(rewards)
-    mean, scale = fmean(known), stdev(known) + 1e-6 if normalize else 1.0
+    mean = fmean(known)
+    scale = stdev(known) + 1e-6 if normalize else 1.0
     return [0.0 if reward is None else (reward - mean) / scale for reward in rewards]
 
 

@@ -14,7 +14,7 @@ from glassloop.clock import Clock
 from glassloop.configs.schema import Config
 from glassloop.distributed import join_cluster
 from glassloop.rollout.engines.base import Engine
-from glassloop.rollout.off_policy import as_off_policy, from_data, is_on_policy
+from glassloop.rollout.off_policy import NO_VERSION, as_off_policy, from_data, is_on_policy
 from glassloop.rollout.order import DataOrder
 from glassloop.rollout.scheduler import GroupScheduler, SamplingTeacher, in_engine
 from glassloop.rollout.task import Task
@@ -40,6 +40,7 @@ class Rollout:
 
     def next_batch(self, step: int, clock: Clock) -> list[Group]:
         """`prompts_per_step` graded groups, and any others that dynamic sampling discarded."""
+        # A whole step is on-policy or off-policy. Without a teacher, every step is on-policy.
         if self._teacher and not is_on_policy(step, self._config.objective.on_policy_fraction):
             self._sleep()
             return self._off_policy_batch(self._teacher, step, clock)
@@ -85,12 +86,11 @@ class Rollout:
             limit = config.rollout.max_new_tokens
             return [from_data(key, task.train[row], task.chat, limit) for key, row in rows.items()]
         written: dict[str, Group] = {}
-        for engine, keys in teacher.engines(
-            {k: task.train[row].problem for k, row in rows.items()}
-        ):
+        problems = {key: task.train[row].problem for key, row in rows.items()}
+        for engine, keys in teacher.engines(problems):
             scheduler = GroupScheduler(config, task, engine, self._check_signals, student=False)
             with closing(scheduler):
-                groups = scheduler.collect({key: rows[key] for key in keys}, len(keys), -1, clock)
+                groups = scheduler.collect({k: rows[k] for k in keys}, len(keys), NO_VERSION, clock)
             written |= {group.group_id: group for group in groups}
         return [as_off_policy(written[key], task.chat) for key in rows]
 

@@ -8,6 +8,8 @@ import numpy as np
 from glassloop.rollout.tokenizer import ChatTokenizer, Prompt
 from glassloop.trajectory import Grade, Group, Trajectory
 
+NO_VERSION = -1  # the policy version of tokens that the student did not write
+
 
 def is_on_policy(step: int, fraction: float) -> bool:
     """On-policy steps are spaced evenly from the first on, so a short run gets its share too."""
@@ -26,7 +28,7 @@ def from_data(group_id: str, prompt: Prompt, chat: ChatTokenizer, limit: int) ->
         rollout_logprobs=None,
         loss_mask=np.ones(len(ids), bool),
         finish_reason="stop" if ids == whole else "length",
-        policy_version=-1,
+        policy_version=NO_VERSION,
     )
     return Group(group_id, problem, prompt.ids, [trajectory])
 

@@ -21,12 +21,14 @@ log = logging.getLogger(__name__)
 ADVANTAGES = (1.0, 0.0, -0.5, 0.0, 0.7, -1.2)  # one for each made-up sample
 LENGTH, VOCABULARY, CHUNK = 9, 11, 4
 TOLERANCE = 1e-4  # of the gradient's norm
+# The log-probs that are known beforehand: in a later update, in a step's first, and off-policy.
+CASES = ({"old", "rollout"}, {"rollout"}, set[str]())
 
 
 def with_safe_shortcuts(terms: Sequence[Term], config: Config, cluster: Cluster) -> list[Term]:
     """The same terms, but with no shortcut if the shortcuts would change the gradient."""
-    error = max(cluster.gather(_gradient_error(terms, config, cluster.device)))
-    if not error > TOLERANCE:
+    errors = [_gradient_error(terms, config, cluster.device, known) for known in CASES]
+    if (error := max(cluster.gather(max(errors)))) <= TOLERANCE:
         return list(terms)
     log.warning(
         f"With the shortcuts that loss.py declares, the gradient differs from autograd's by "
@@ -36,7 +38,9 @@ def with_safe_shortcuts(terms: Sequence[Term], config: Config, cluster: Cluster)
     return [replace(term, tokenwise=False, needs_advantage=False) for term in terms]
 
 
-def _gradient_error(terms: Sequence[Term], config: Config, device: torch.device) -> float:
+def _gradient_error(
+    terms: Sequence[Term], config: Config, device: torch.device, known: set[str]
+) -> float:
     rng = np.random.default_rng(0)
     shape = len(ADVANTAGES), LENGTH, VOCABULARY
     logits, teacher = torch.tensor(rng.normal(size=(2, *shape)), dtype=torch.float32, device=device)
@@ -48,7 +52,7 @@ def _gradient_error(terms: Sequence[Term], config: Config, device: torch.device)
     }
     if config.has_teacher:  # The loss sees only a number for each token, so any divergence serves.
         outputs["divergence"] = (student.exp() * (student - teacher.log_softmax(-1))).sum(-1)
-    samples = _samples(outputs["logprobs"].detach()[..., 0].cpu().numpy(), config, rng)
+    samples = _samples(outputs["logprobs"].detach()[..., 0].cpu().numpy(), config, known)
     loss = MinibatchLoss(terms, config, samples, samples if config.has_teacher else ())
     kept = [sample.index for sample in samples if loss.has_gradient(sample)]
 
@@ -71,20 +75,24 @@ def _gradient_error(terms: Sequence[Term], config: Config, device: torch.device)
         with torch.random.fork_rng([device] if device.type == "cuda" else []):  # for a random loss
             gradients += torch.autograd.grad(compute().to(device) + 0 * logits.sum(), logits)
     expected, found = gradients
-    return float((found - expected).norm() / expected.norm().clamp(min=1e-12))
+    if not expected.isfinite().all():  # No shortcut is to blame. Training skips such an update.
+        return 0.0
+    return float(((found - expected).norm() / expected.norm().clamp(min=1e-12)).nan_to_num(1.0))
 
 
-def _samples(logprobs: np.ndarray, config: Config, rng: np.random.Generator) -> list[Sample]:
+def _samples(logprobs: np.ndarray, config: Config, known: set[str]) -> list[Sample]:
     """Their other log-probs lie at various distances, so that only some tokens are clipped."""
-    samples = []
+    samples, rng = [], np.random.default_rng(1)
     for index, (own, advantage) in enumerate(zip(logprobs, ADVANTAGES, strict=True)):
         old, rollout, reference = own + rng.normal(size=(3, LENGTH)) * 0.3 ** (index + 1)
         sample = sample_of(np.zeros(1), np.zeros(LENGTH), index)
         trajectory = sample.trajectory
-        trajectory.advantage, trajectory.rollout_logprobs = advantage, rollout
+        trajectory.advantage = advantage
+        trajectory.rollout_logprobs = rollout if "rollout" in known else None
         trajectory.loss_mask[3:5] = index % 3 > 0
-        trajectory.tokens["old_logprobs"] = old
-        if config.needs_reference:
+        if "old" in known:
+            trajectory.tokens["old_logprobs"] = old
+        if config.needs_reference and "rollout" in known:
             trajectory.tokens["ref_logprobs"] = reference
         samples.append(sample)
     return samples

@@ -30,7 +30,7 @@ class Trainer:
         start = checkpointer.state
         if not start.validated:
             self._validate(start.step)
-        checkpointer.mark_validated()
+        checkpointer.mark_step_complete()
 
         for step in range(start.step + 1, settings.steps + 1):
             clock, last = Clock(policy.cluster), step == settings.steps
@@ -42,7 +42,7 @@ class Trainer:
 
             if last or _is_due(step, settings.eval_every):
                 self._validate(step)
-            checkpointer.mark_validated()
+            checkpointer.mark_step_complete()
             if not last:
                 checkpointer.halt_if_needed()  # for a signal, a full disk or a failing run
             if _is_due(step, settings.save_every):
@@ -59,7 +59,7 @@ class Trainer:
             for group in groups:
                 assign_advantages(group, self.config)
 
-        # 3. Get the teacher ready: it writes its hints, or waits for its server.
+        # 3. A local teacher moves to the device and gets any hints. A served one is waited for.
         if teacher:
             with clock("teacher"):
                 teacher.prepare(groups)
@@ -67,7 +67,7 @@ class Trainer:
         # 4. Minimise the loss. The teacher scores each micro-batch just before the student does.
         stats = self.updater.update([group for group in groups if not group.discarded], step, clock)
 
-        # 5. In self-distillation, the teacher's weights move towards the student's.
+        # 5. The teacher may leave the device. In self-distillation it moves towards the student.
         if teacher:
             with clock("teacher"):
                 teacher.after_step(policy.model, updated=stats["grad_norm"] is not None)

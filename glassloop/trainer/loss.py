@@ -1,8 +1,8 @@
 """The objective: a weighted sum of terms, each of which gives a loss for every response token.
 
 To add a term, write a function like `kl_term` and list it in `loss_terms`. It gets the exact
-gradient with nothing more declared. Tensors are flat: one entry for each response token of a
-micro-batch, sample after sample.
+gradient with nothing more declared, and is logged as `optimization/term/<name>`. Tensors are flat:
+one entry for each response token of a micro-batch, sample after sample.
 """
 
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -18,6 +18,8 @@ from glassloop.configs.schema import Config, ObjectiveConfig
 from glassloop.errors import UserError
 from glassloop.trajectory import MAX_LOG_RATIO, Sample
 from glassloop.user_code import load_callable
+
+MAX_DISTILL_RATIO = 2.0  # the cap on a token's weight for having been sampled by older weights
 
 
 @dataclass(frozen=True)
@@ -39,7 +41,7 @@ class Tokens:
         """For each token, the sum of `values` over the tokens that the model wrote in its sample.
 
         A sample is always whole. Which samples share a micro-batch is arbitrary, so a term must
-        take no statistic across samples.
+        take no statistic across samples. Under `token_mean`, a sum counts once for each token.
         """
         sums = values.new_zeros(self.num_samples).index_add(0, self.sample, values * self.mask)
         return sums[self.sample]
@@ -47,30 +49,34 @@ class Tokens:
 
 @dataclass(frozen=True)
 class Term:
-    name: str  # its mean, without the coefficient, goes into the step's stats under this name
+    name: str
     coefficient: float
     function: Callable[[Tokens, ObjectiveConfig], Tensor | None]  # None: it does not apply here
     needs_teacher: bool = False  # whether it is averaged over only the samples that have a teacher
     # Two optional shortcuts. At start-up, gradient_check.py turns them off if they are wrong.
-    tokenwise: bool = False  # No token's loss depends on another's, so logits are computed once.
+    tokenwise: bool = False  # It reads no other token's log-probs, so logits are computed once.
     needs_advantage: bool = False  # It is 0 where A = 0, so such samples skip the backward pass.
 
 
 def loss_terms(config: ObjectiveConfig) -> list[Term]:
     built_in = not config.policy_loss  # Nothing is assumed about a user's own policy loss.
-    tokenwise = built_in and config.ratio == "token"
+    tokenwise = config.importance != "sequence"  # A response's weight reads all of its tokens.
     return [
         Term(
             "pg_loss",
             config.policy_weight,
             policy_term,
-            tokenwise=tokenwise,
+            tokenwise=tokenwise and built_in and config.ratio == "token",
             needs_advantage=built_in,
         ),
         Term("entropy_loss", -config.entropy_coef, entropy_term, tokenwise=True),
         Term("kl_loss", config.kl_coef, kl_term, tokenwise=True),
         Term(
-            "distill_loss", config.distill_weight, distill_term, needs_teacher=True, tokenwise=True
+            "distill_loss",
+            config.distill_weight,
+            distill_term,
+            needs_teacher=True,
+            tokenwise=tokenwise,
         ),
     ]
 
@@ -82,10 +88,10 @@ def policy_term(tokens: Tokens, config: ObjectiveConfig) -> Tensor:
 
 def chosen_policy_loss(config: ObjectiveConfig) -> Callable[[Tokens, ObjectiveConfig], Tensor]:
     name = config.policy_loss
-    return load_callable(name, "objective.policy_loss", "tokens", "config") if name else policy_loss
+    return load_callable(name, "objective.policy_loss", "tokens", "config") if name else ppo_loss
 
 
-def policy_loss(tokens: Tokens, config: ObjectiveConfig) -> Tensor:
+def ppo_loss(tokens: Tokens, config: ObjectiveConfig) -> Tensor:
     """PPO's clipped loss, max(-A r, -A clip(r)), where r is the ratio of new to old probability."""
     log_ratio = tokens.logprobs - tokens.old_logprobs
     if config.ratio == "sequence":  # GSPO takes the geometric mean of a response's ratios.
@@ -124,7 +130,7 @@ def distill_term(tokens: Tokens, config: ObjectiveConfig) -> Tensor | None:
     if tokens.rollout_logprobs is None:
         return tokens.divergence
     # Both factors correct for the weights that sampled the token, and neither has a gradient.
-    ratio = _exp(tokens.logprobs.detach() - tokens.old_logprobs).clamp(max=2)
+    ratio = _exp(tokens.logprobs.detach() - tokens.old_logprobs).clamp(max=MAX_DISTILL_RATIO)
     return tokens.divergence * ratio * importance_weights(tokens, config)
 
 
@@ -183,12 +189,12 @@ class MinibatchLoss:
             confidence = {s: np.exp(-teacher_entropy[s].astype(float)) for s in kept}
             mean = np.concatenate([confidence[s][s.trajectory.loss_mask] for s in kept]).mean()
             distill |= {s: distill[s] * confidence[s] / mean for s in kept}
-        # The key is a term's `needs_teacher`.
-        self._weights = {False: token_weights(samples, set(samples), config), True: distill}
+        plain = token_weights(samples, set(samples), config)
+        self._weights = {term: distill if term.needs_teacher else plain for term in terms}
 
     def has_gradient(self, sample: Sample) -> bool:
         return any(
-            self._weights[term.needs_teacher][sample].any()
+            self._weights[term][sample].any()
             for term in self._terms
             if term.coefficient and (sample.trajectory.advantage or not term.needs_advantage)
         )
@@ -207,7 +213,7 @@ class MinibatchLoss:
         trajectories = [sample.trajectory for sample in samples]
         owner = np.repeat(np.arange(len(samples)), [len(s.response_ids) for s in samples])
         old = tensor([t.tokens.get("old_logprobs") for t in trajectories])
-        weights = {key: tensor([own[s] for s in samples]) for key, own in self._weights.items()}
+        weights = {term: tensor([own[s] for s in samples]) for term, own in self._weights.items()}
         make_tokens = partial(
             Tokens,
             rollout_logprobs=tensor([t.rollout_logprobs for t in trajectories]),
@@ -225,14 +231,13 @@ class MinibatchLoss:
             tokens = make_tokens(
                 logprobs, outputs["entropy"], old_logprobs, divergence=outputs.get("divergence")
             )
-            found = {"loss": logprobs.new_zeros(())}
+            found, total = {}, logprobs.new_zeros(())
             for term in self._terms:
                 if (values := term.function(tokens, self._config)) is not None:
-                    weighted = _per_token(values, tokens, term.name) * weights[term.needs_teacher]
-                    found[term.name] = weighted.sum()
+                    found[term.name] = (_per_token(values, tokens, term.name) * weights[term]).sum()
                     if term.coefficient:
-                        found["loss"] = found["loss"] + term.coefficient * found[term.name]
-            return found
+                        total = total + term.coefficient * found[term.name]
+            return found | {"loss": total}
 
         return losses
 

@@ -59,9 +59,7 @@ def execute(given: Config, checked: Preflight, training: bool) -> Path:
         counts = task.train.count("category") + Counter(p.problem.category for p in task.eval)
         categories = Categories(counts.elements(), config.metrics.max_categories)
         reporter = Reporter(config, folder, task.chat, categories, checked.console)
-        if (
-            cluster.rank == 0
-        ):  # Only now that start-up has worked is anything in the folder replaced.
+        if cluster.rank == 0:  # Nothing in the folder is replaced until start-up has worked.
             set_aside(folder, start.state)
             replace_text(folder / "config.yaml", dump_config(config))
             first_step = start.state.step + 1 if start.checkpoint else 0

@@ -1,7 +1,7 @@
 """One step's update: reference and old log-probs, and then an optimizer step for each minibatch.
 
 Every rank holds all the samples and makes the same calls. `forward` and `forward_backward` share
-the work out over the ranks, and give every rank the whole result.
+the work out over the ranks, and give every rank the whole result. They are in model/runner.py.
 """
 
 import logging
@@ -57,7 +57,7 @@ class Updater:
         return stats.summary(lr)
 
     def _train_on(self, samples: list[Sample], lr: float, stats: UpdateStats, clock: Clock) -> None:
-        policy, teacher = self.policy, self.teacher
+        policy, optimizer, teacher = self.policy, self.policy.optimizer, self.teacher
         with_teacher = [sample for sample in samples if teacher and teacher.teacher_for(sample)]
         teacher_entropy = None
         if teacher and self.config.objective.entropy_weighting:
@@ -79,9 +79,9 @@ class Updater:
         with clock("update_actor"):
             while True:
                 output = policy.forward_backward(trained, loss, teacher)
-                grad_norm = policy.zero.step(lr)  # This clips the gradient and applies AdamW.
+                grad_norm = optimizer.step(lr)  # This clips the gradient and applies AdamW.
                 # After an overflow in float16, the same samples are tried at a lower loss scale.
-                if grad_norm is not None or not policy.zero.lower_loss_scale(output.losses["loss"]):
+                if grad_norm is not None or not optimizer.lower_scale(output.losses["loss"]):
                     break
         if grad_norm is None:
             log.warning("The gradient was not finite, so this update was skipped.")
@@ -103,7 +103,7 @@ def split_into_minibatches(groups: Sequence[Group], parts: int) -> list[list[Sam
 
 
 def store_tokens(output: ForwardOutput) -> None:
-    """A sample's first pass in a step comes before any update, so it gives the old values."""
+    """Keep a pass's per-token values. A sample's first pass in a step gives its old log-probs."""
     for sample, values in output.tokens.items():
         tokens = sample.trajectory.tokens
         tokens.setdefault("old_logprobs", values["logprobs"])

@@ -58,19 +58,21 @@ class UpdateStats:
         self._grad_norms.append(0.0)
 
     def summary(self, lr: float) -> dict[str, Any]:
-        zero, updates = self._policy.zero, self._policy.config.train.updates_per_step
+        optimizer, updates = self._policy.optimizer, self._policy.config.train.updates_per_step
         noise = 0.0 if self._samples else None
         if self._rounded_differently:
             noise = float(np.abs(_minus_old(self._rounded_differently)).mean())
+        losses = {name: total / updates for name, total in self._losses.items()}
         return {
+            **losses,
             **self._totals,
-            **{name: total / updates for name, total in self._losses.items()},
+            "terms": {name: value for name, value in losses.items() if name != "loss"},
             "grad_norm": np.mean(self._grad_norms) if self._grad_norms else None,
             "update_kl": self._update_kl(),
             "rounding_noise": noise,
             "update_survival": self._policy.survival.measure(),
-            "loss_scale": zero.loss_scale if zero.scales_loss else None,
-            "lr": [lr] * zero.parameter_groups,
+            "loss_scale": optimizer.loss_scale if optimizer.scales_loss else None,
+            "lr": [lr] * optimizer.parameter_groups,
             "ranks": self._ranks,
         }
 

@@ -61,7 +61,7 @@ def flat(tensors):
 
 def first_gradient(policy):
     """After one update, Adam's first moment is (1 - beta1) times the gradient."""
-    optimizer = policy.zero.engine.optimizer
+    optimizer = policy.optimizer.engine.optimizer
     if policy.config.train.zero_stage < 3:  # DeepSpeed's lookup has seen only the first group
         optimizer._hp_optimizer_states_linked = False
         optimizer._lazy_init_hp_params_optimizer_state()

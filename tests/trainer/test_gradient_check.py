@@ -8,7 +8,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from support.tiny import configure, make_groups, plain_scores
-from support.updates import ADVANTAGES, error, first_gradient, flat, start, update
+from support.updates import ADVANTAGES, assert_plain_gradient, error, first_gradient, flat, start, update
 
 from glassloop.trainer import loss
 from glassloop.trainer.gradient_check import with_safe_shortcuts
@@ -22,7 +22,8 @@ def sequence_term(tokens, config):
 
 def assert_gradient_with_sequence_term(policy, plain):
     groups = make_groups(ADVANTAGES)
-    update(policy, groups)
+    stats = update(policy, groups)
+    assert stats["loss"] == pytest.approx(stats["terms"]["pg_loss"] + stats["terms"].get("new", 0))
     samples = [(group, t) for group in groups for t in group.trajectories]
     total = 0
     for group, t in samples:
@@ -50,8 +51,8 @@ def test_a_new_sequence_level_term(cluster, models, monkeypatch, warnings, decla
 
 @pytest.mark.slow
 def test_a_built_in_term_that_is_edited_in_place(cluster, models, monkeypatch, warnings):
-    clipped = loss.policy_loss
-    monkeypatch.setattr(loss, "policy_loss", lambda *args: clipped(*args) + sequence_term(*args))
+    clipped = loss.ppo_loss
+    monkeypatch.setattr(loss, "ppo_loss", lambda *args: clipped(*args) + sequence_term(*args))
     policy, plain = start(cluster, models(), "objective.importance=none")
     assert len(warnings()) == 1
     assert_gradient_with_sequence_term(policy, plain)
@@ -74,6 +75,35 @@ def test_the_built_in_shortcuts_are_right_and_kept(cluster, objective):
     config = configure("m", "teacher.model=t", f"objective={objective}")
     terms = loss_terms(config.objective)
     assert with_safe_shortcuts(terms, config, cluster) == terms
+
+
+@pytest.mark.slow
+def test_sequence_importance_weights_in_a_first_update(cluster, models, warnings):
+    """The engine is close to the trainer here, so that no weight is hidden by its cap."""
+    policy, plain = start(cluster, models(), "objective.importance=sequence")
+    groups = make_groups(ADVANTAGES)
+    for group in groups:
+        for t in group.trajectories:
+            logprobs, _ = plain_scores(plain.model, group.prompt_ids, t.response_ids, 0.7)
+            t.rollout_logprobs = logprobs.detach().float().numpy() + 0.02
+    assert_plain_gradient(policy, plain, groups)
+    assert not warnings()
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        # In a first update, the old log-probs are the ones that the head is still filling in.
+        lambda tokens, _: tokens.logprobs * tokens.sequence_sum(tokens.old_logprobs),
+        # The log-probs that are not filled in yet are 0, so this shortcut gives NaN.
+        lambda tokens, _: tokens.sequence_sum((-tokens.logprobs).log()),
+        lambda tokens, _: tokens.sequence_sum(tokens.logprobs) ** 2 if tokens.rollout_logprobs is None else None,
+    ],
+    ids=["first update", "not finite", "off-policy"],
+)
+def test_a_shortcut_that_is_wrong_in_only_one_way_is_found(cluster, function):
+    terms = [Term("new", 1.0, function, tokenwise=True)]
+    assert not with_safe_shortcuts(terms, configure("m"), cluster)[0].tokenwise
 
 
 def test_a_random_term_is_not_taken_for_a_wrong_one(cluster):

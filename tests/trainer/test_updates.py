@@ -165,7 +165,7 @@ def test_16_bit_gradients_are_summed_in_float32(cluster, models, stage, offload,
         policy, _ = start(
             cluster, models(), f"model.dtype={dtype}", "objective.importance=none", train
         )
-        policy.zero.set_loss_scale(2.0**12)  # which spares it the repeats
+        policy.optimizer.set_loss_scale(2.0**12)  # which spares it the repeats
         update(policy, [group])
         gradients.append(first_gradient(policy))
     assert float(gradients[1].norm() / gradients[0].norm()) - 1 == pytest.approx(
@@ -305,12 +305,12 @@ def test_checkpoints_resume_and_export(cluster, models, tmp_path, stage, kind, d
     for model in (exported, final):
         assert (model.lm_head.weight is model.model.embed_tokens.weight) == (kind == "llama")
 
-    resumed.zero.load(folder / "checkpoints/step_000001")
+    resumed.optimizer.load(folder / "checkpoints/step_000001")
     for each in (policy, resumed):
         update(each, make_groups(ADVANTAGES, seed=2), 2)
     assert torch.equal(masters(resumed), masters(policy))
 
     frozen, _ = start(cluster, models(kind), *settings, "train.eps=1e9")  # a new setting holds
-    frozen.zero.load(folder / "checkpoints/step_000001")
+    frozen.optimizer.load(folder / "checkpoints/step_000001")
     update(frozen, make_groups(ADVANTAGES, seed=2), 2)
     assert error(masters(frozen), flat(exported.parameters())) < 1e-8

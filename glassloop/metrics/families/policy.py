@@ -59,6 +59,8 @@ METRICS = [
               f"{_PER_UPDATE}", "train/entropy_loss"),
     step_stat("optimization/kl_loss", "The objective's KL term, before its coefficient; absent "
               f"without a reference model. {_PER_UPDATE}", "train/kl_loss", "actor/kl_loss"),
+    Metric("optimization/term/<name>", scalar, lambda b: b.step.terms,
+           f"Each term that `loss_terms` lists, before its coefficient. {_PER_UPDATE}"),
     step_stat("optimization/grad_norm", "The gradient's global L2 norm before clipping, or 0 for "
               f"an update with no gradient. {_PER_UPDATE}", "train/grad_norm", "actor/grad_norm",
               healthy="Steady. On repeated spikes, check the mismatch and then lower `train.lr`.",

@@ -66,7 +66,7 @@ def check_checkpoint(trial: Trial) -> Verdict:
     groups, saved, folder = _sample(trial), _masters(trial), trial.save()
     trial.update(groups)
     first = _flat(_masters(trial)) - _flat(saved)
-    trial.policy.zero.load(folder)
+    trial.policy.optimizer.load(folder)
     restored = _flat(_masters(trial))
     trial.update(groups)
     error = _error(_flat(_masters(trial)) - restored, first)
@@ -93,7 +93,7 @@ def _sample(trial: Trial) -> list[Group]:
 
 
 def _masters(trial: Trial) -> dict[str, Tensor]:
-    weights = trial.policy.zero.master_weights(trial.policy.model)
+    weights = trial.policy.optimizer.master_weights(trial.policy.model)
     return {name: tensor.to("cpu", torch.float64, copy=True) for name, tensor in weights}
 
 

@@ -58,7 +58,7 @@ class Checkpointer:
             validated=False,
         )
 
-    def mark_validated(self) -> None:
+    def mark_step_complete(self) -> None:
         self.state = replace(self.state, validated=True)
 
     def halt_if_needed(self) -> None:

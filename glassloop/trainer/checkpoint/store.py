@@ -30,7 +30,7 @@ def save_checkpoint(
     target = run_folder / "checkpoints" / f"step_{state.step:06d}"
     with _writing(policy, target) as folder:
         _write_model(policy, target, masters=True)
-        policy.zero.save(folder)
+        policy.optimizer.save(folder)
         if teacher:
             teacher.save(folder)
         policy.cluster.gather(None)
@@ -42,7 +42,7 @@ def save_checkpoint(
 
 
 def load_checkpoint(policy: Policy, teacher: Teacher | None, checkpoint: Path) -> None:
-    policy.zero.load(checkpoint)
+    policy.optimizer.load(checkpoint)
     if teacher:
         teacher.restore(checkpoint)
 
@@ -81,7 +81,7 @@ def _writing(policy: Policy, target: Path) -> Iterator[Path]:
 
 def _write_model(policy: Policy, target: Path, masters: bool) -> None:
     """Every rank takes part in gathering the tensors, and the first writes them."""
-    tensors = policy.zero.master_weights(policy.model) if masters else policy.weights()
+    tensors = policy.optimizer.master_weights(policy.model) if masters else policy.weights()
     leader, folder = policy.cluster.rank == 0, files.partial_folder(target)
     weights = {name: tensor.to("cpu", copy=True) for name, tensor in tensors if leader}
 

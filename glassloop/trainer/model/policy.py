@@ -47,13 +47,13 @@ class Policy:
 
         self.flops = forward_flops(self.model)
         self.trained_flops = forward_flops(self.model, trained_only=True)
-        self.zero = ZeroModel(scorer, config.train, self.model.dtype)
-        self.survival = UpdateSurvival(self.zero, self.model, cluster)
-        self._runner = MicroBatchRunner(self.zero, config, cluster, self.route.shares_prompts)
+        self.optimizer = ZeroModel(scorer, config.train, self.model.dtype)
+        self.survival = UpdateSurvival(self.optimizer, self.model, cluster)
+        self._runner = MicroBatchRunner(self.optimizer, config, cluster, self.route.shares_prompts)
         self.reference = None  # the model as it was before training
         if config.needs_reference:
             if self.adapted:
-                reference = lora.without_adapters(self.zero, self.model)
+                reference = lora.without_adapters(self.optimizer, self.model)
             else:
                 frozen = self._load()
                 frozen.take(self.route)
@@ -73,12 +73,12 @@ class Policy:
     def forward_backward(
         self, samples: Sequence[Sample], loss: MinibatchLoss, teacher: Teacher | None
     ) -> ForwardOutput:
-        """Do what `forward` does, and accumulate the loss's gradient for `zero.step`."""
-        return self._runner.forward(samples, loss, teacher, self.zero)
+        """Do what `forward` does, and accumulate the loss's gradient for `optimizer.step`."""
+        return self._runner.forward(samples, loss, teacher, self.optimizer)
 
     def weights(self) -> Iterator[tuple[str, Tensor]]:
         """Yield each weight, gathered from its shards, with any LoRA adapter merged in."""
-        return lora.merged(self.model, self.zero.weights(self.model))
+        return lora.merged(self.model, self.optimizer.weights(self.model))
 
     def _load(self) -> LogprobModel:
         config = self.config

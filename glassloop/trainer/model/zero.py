@@ -116,7 +116,7 @@ class ZeroModel:
         if self.scales_loss:
             self.engine.optimizer.loss_scale = scale
 
-    def lower_loss_scale(self, loss: float) -> bool:
+    def lower_scale(self, loss: float) -> bool:
         """Call this after a gradient that was not finite. Return whether a retry could help."""
         if self._tried_scales[-1] > 1 and math.isfinite(loss):
             self.set_loss_scale(max(self._tried_scales[-1] / 4, 1))

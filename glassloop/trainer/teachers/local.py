@@ -42,7 +42,8 @@ class LocalTeacher(Teacher):
         self._writer: Any = None
 
     def prepare(self, groups: Sequence[Group]) -> None:
-        self._frozen.to_device()
+        if groups:  # One of several teachers may have nothing to score in this step.
+            self._frozen.to_device()
 
     def after_step(self, student: Any, updated: bool) -> None:
         self._frozen.offload()

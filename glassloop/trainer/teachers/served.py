@@ -1,6 +1,7 @@
 """A teacher behind a vLLM server. It is asked about each group as soon as that group has ended."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -26,33 +27,20 @@ class ServedTeacher(Teacher):
         self._blank = TopK(blank[:, 0], blank.astype(np.int32), blank)
 
     def prefetch(self, group: Group) -> None:
-        trajectories = [t for t in group.trajectories if len(t.response_ids)]
-        sequences = [np.append(group.prompt_of(t), t.response_ids) for t in trajectories]
-        requests = [
-            (np.where(ids < self._width, ids, 0).tolist(), len(t.response_ids))
-            for ids, t in zip(sequences, trajectories, strict=True)
-        ]
-        wait = self._client.score(requests, self._k)
-
-        def answers() -> Answers:
-            found = {}
-            for trajectory, top in zip(trajectories, wait(), strict=True):
-                top.logprobs[trajectory.response_ids >= self._width] = np.nan
-                found[group.group_id, trajectory.repetition_id] = top
-            return found
-
-        self._pending[group.group_id] = answers
+        self._pending[group.group_id] = self._ask([group])
 
     def prepare(self, groups: Sequence[Group]) -> None:
         """Ask about any group that no rank has prefetched. Then wait, and share all the answers."""
         cluster = self._cluster
         asked = {key for share in cluster.gather(list(self._pending)) for key in share}
         missing = [group for group in groups if group.group_id not in asked]
-        for group in missing[cluster.rank :: cluster.size]:
-            self.prefetch(group)
         mine = [self._pending.pop(g.group_id) for g in groups if g.group_id in self._pending]
+        mine.append(self._ask(missing[cluster.rank :: cluster.size]))
         shares = cluster.gather_or_raise(lambda: [wait() for wait in mine])
         self._answers = {key: top for share in shares for own in share for key, top in own.items()}
+
+    def after_step(self, student: Any, updated: bool) -> None:
+        self._answers = {}
 
     def output(self, samples: list[Sample]) -> TeacherOutput:
         answers = [
@@ -67,3 +55,21 @@ class ServedTeacher(Teacher):
 
     def engines(self, problems: Mapping[str, Problem]) -> Iterator[tuple[Generator, list[str]]]:
         yield self._client, list(problems)
+
+    def _ask(self, groups: Sequence[Group]) -> Callable[[], Answers]:
+        """Send the requests, and return a function that waits for their answers."""
+        asked = [(group, t) for group in groups for t in group.trajectories if len(t.response_ids)]
+        requests = []
+        for group, t in asked:
+            ids = np.append(group.prompt_of(t), t.response_ids)
+            requests.append((np.where(ids < self._width, ids, 0).tolist(), len(t.response_ids)))
+        wait = self._client.score(requests, self._k)
+
+        def answers() -> Answers:
+            found = {}
+            for (group, trajectory), top in zip(asked, wait(), strict=True):
+                top.logprobs[trajectory.response_ids >= self._width] = np.nan
+                found[group.group_id, trajectory.repetition_id] = top
+            return found
+
+        return answers

@@ -37,7 +37,7 @@ def flex(monkeypatch):
 def test_compiled_flex_has_the_plain_gradient_and_few_graphs(cluster, models, flex):
     settings = "train={compile: true, head_chunk_tokens: 512}", "objective.distill_weight=1"
     policy, plain = start(cluster, models(), *settings, f"teacher.model={models('untied')}")
-    assert policy.route is ForwardMode.FLEX and policy.zero.engine.module.compiled
+    assert policy.route is ForwardMode.FLEX and policy.optimizer.engine.module.compiled
     assert_plain_gradient(policy, plain, make_groups(ADVANTAGES, longest=60))
     update(policy, make_groups(ADVANTAGES, seed=1, longest=90), 2)
     graphs = torch._dynamo.utils.counters["stats"]["unique_graphs"]

@@ -46,12 +46,12 @@ def test_stochastic_rounding_takes_a_neighbour_and_keeps_the_mean(dtype, near, o
     start = torch.tensor(near).to(dtype).float()
     gap = max(float(start.abs()), 1e-3) * torch.finfo(dtype).eps
     exact = (start + offset * gap).expand(40_000)
-    rounded = round_stochastically(exact, dtype, seed)
+    rounded = round_stochastically(exact, dtype, str(seed))
     low, high = rounded.min(), rounded.max()
     assert rounded.dtype == dtype and (low == high or low.nextafter(high) == high)
     assert float(rounded.double().mean()) == pytest.approx(float(exact[0]), abs=0.015 * gap)
     assert torch.equal(
-        round_stochastically(start.expand(99), dtype, seed).float(), start.expand(99)
+        round_stochastically(start.expand(99), dtype, str(seed)).float(), start.expand(99)
     )
 
 

@@ -33,7 +33,7 @@ def test_compiled_layers_keep_the_gradient_and_compile_once(cluster, models):
     teacher = f"teacher.model={models('untied')}", "objective.distill_weight=1"
     settings = "train={compile: true, head_chunk_tokens: 512}"
     policy, plain = start(cluster, models(), settings, *teacher)
-    assert policy.zero.engine.module.compiled
+    assert policy.optimizer.engine.module.compiled
     assert_plain_gradient(policy, plain, make_groups(ADVANTAGES))
     assert torch._dynamo.utils.counters["stats"]["unique_graphs"] > 4
     with torch.compiler.set_stance("fail_on_recompile"):
