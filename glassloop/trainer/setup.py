@@ -37,9 +37,8 @@ from glassloop.trainer.checkpoint.signals import Signals
 from glassloop.trainer.checkpoint.store import load_checkpoint
 from glassloop.trainer.checkpoint.watchdog import watching_peers
 from glassloop.trainer.loop import Trainer
-from glassloop.trainer.model.logprob_model import load_model
+from glassloop.trainer.model.logprob_model import compute_dtype, load_model
 from glassloop.trainer.model.policy import Policy
-from glassloop.trainer.model.logprob_model import compute_dtype
 from glassloop.trainer.preflight import Preflight
 from glassloop.trainer.teachers.loading import load_teacher
 from glassloop.trainer.update import Updater

@@ -8,7 +8,15 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from support.tiny import configure, make_groups, plain_scores
-from support.updates import ADVANTAGES, assert_plain_gradient, error, first_gradient, flat, start, update
+from support.updates import (
+    ADVANTAGES,
+    assert_plain_gradient,
+    error,
+    first_gradient,
+    flat,
+    start,
+    update,
+)
 
 from glassloop.trainer import loss
 from glassloop.trainer.gradient_check import with_safe_shortcuts
@@ -97,7 +105,9 @@ def test_sequence_importance_weights_in_a_first_update(cluster, models, warnings
         lambda tokens, _: tokens.logprobs * tokens.sequence_sum(tokens.old_logprobs),
         # The log-probs that are not filled in yet are 0, so this shortcut gives NaN.
         lambda tokens, _: tokens.sequence_sum((-tokens.logprobs).log()),
-        lambda tokens, _: tokens.sequence_sum(tokens.logprobs) ** 2 if tokens.rollout_logprobs is None else None,
+        lambda tokens, _: (
+            tokens.sequence_sum(tokens.logprobs) ** 2 if tokens.rollout_logprobs is None else None
+        ),
     ],
     ids=["first update", "not finite", "off-policy"],
 )

@@ -12,8 +12,7 @@ from glassloop.distributed import Cluster
 from glassloop.errors import UserError
 from glassloop.trainer.check import engine, machine, training
 from glassloop.trainer.check.memory import measure
-from glassloop.trainer.check.trial import Trial
-from glassloop.trainer.check.trial import Verdict
+from glassloop.trainer.check.trial import Trial, Verdict
 from glassloop.trainer.check.worst_step import WorstStep
 from glassloop.trainer.checkpoint.shortage import explaining_shortages
 from glassloop.trainer.checkpoint.watchdog import watching_peers

@@ -6,8 +6,7 @@ import numpy as np
 
 from glassloop.errors import UserError
 from glassloop.rollout.engines.base import ABORTED
-from glassloop.trainer.check.trial import Trial
-from glassloop.trainer.check.trial import Verdict
+from glassloop.trainer.check.trial import Trial, Verdict
 from glassloop.trainer.loss import Term, policy_term
 from glassloop.trainer.model.rounding import rounding_differently
 from glassloop.trainer.update import split_into_minibatches

@@ -9,8 +9,7 @@ from torch import Tensor
 from transformers import AutoModelForCausalLM
 
 from glassloop.configs.schema import Config
-from glassloop.trainer.check.trial import Trial
-from glassloop.trainer.check.trial import Verdict
+from glassloop.trainer.check.trial import Trial, Verdict
 from glassloop.trainer.model import lora
 from glassloop.trajectory import Group
 

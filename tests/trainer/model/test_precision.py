@@ -4,8 +4,6 @@ import json
 
 import pytest
 import torch
-from glassloop.trainer.model.logprob_model import compute_dtype
-from glassloop.trainer.model.lora import round_stochastically
 from hypothesis import given
 from hypothesis import strategies as st
 from peft import PeftModel
@@ -15,6 +13,8 @@ from support.tiny import configure, make_tokenizer, open_model
 from glassloop import UserError, load_config
 from glassloop.configs.loader import RECIPES, describe
 from glassloop.scripts.cli import main
+from glassloop.trainer.model.logprob_model import compute_dtype
+from glassloop.trainer.model.lora import round_stochastically
 
 GAP = "train_inference_mismatch/train_rollout_logprob_abs_diff"
 NOISE, SURVIVAL = "train_inference_mismatch/rounding_noise", "optimization/update_survival"
