@@ -104,7 +104,7 @@ def test_sequence_importance_weights_in_a_first_update(cluster, models, warnings
         # In a first update, the old log-probs are the ones that the head is still filling in.
         lambda tokens, _: tokens.logprobs * tokens.sequence_sum(tokens.old_logprobs),
         # The log-probs that are not filled in yet are 0, so this shortcut gives NaN.
-        lambda tokens, _: tokens.sequence_sum((-tokens.logprobs).log()),
+        lambda tokens, _: tokens.logprobs * tokens.sequence_sum((-tokens.logprobs).log()),
         lambda tokens, _: (
             tokens.sequence_sum(tokens.logprobs) ** 2 if tokens.rollout_logprobs is None else None
         ),
