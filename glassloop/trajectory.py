@@ -28,6 +28,9 @@ class Problem:
     row: dict[str, Any]
     system: str | None = None  # set only when `prompt` holds no system message of its own
     completion: str | None = None  # the data's own response, for off-policy distillation
+    tools: list[Any] = field(default_factory=list)  # the schemas that the row offers the model
+    template_args: dict[str, Any] = field(default_factory=dict)  # the row's own
+    prefill: str = ""  # text that opens the model's turn, and counts as part of the prompt
 
     @property
     def messages(self) -> list[Message]:
