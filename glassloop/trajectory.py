@@ -61,6 +61,8 @@ class Opening:
     tools: list[Any]
     templated: bool  # whether `ids` come from the chat template or from plain text
     ids: np.ndarray
+    args: dict[str, Any] = field(default_factory=dict)  # the row's own, for the template
+    prefill: str = ""  # the start of the model's first turn, with which `ids` end
 
 
 @dataclass

@@ -160,7 +160,7 @@ def _sample(trajectory: Trajectory, decoder: Decoder) -> dict[str, Any]:
         optional |= {"tool_errors": exchange.errors, "tool_timeouts": exchange.timeouts}
     return optional | {
         "repetition_id": trajectory.repetition_id,
-        "response": trajectory.response,
+        "response": str(trajectory.response),  # wandb's tables take no subclass of str.
         "pred": _text(grade.pred),
         "num_turns": trajectory.num_turns,
         "finish_reason": trajectory.finish_reason,

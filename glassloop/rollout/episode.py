@@ -12,7 +12,14 @@ from glassloop.rollout.chat import TemplateFailure
 from glassloop.rollout.engines.base import Request, Sampling
 from glassloop.rollout.envs.calls import CallResult, EnvCall
 from glassloop.rollout.envs.loading import Environments
-from glassloop.rollout.envs.returns import EnvFailure, read_messages, read_schemas, tools_of
+from glassloop.rollout.envs.returns import (
+    EnvFailure,
+    joined_tools,
+    read_messages,
+    read_schemas,
+    tools_of,
+)
+from glassloop.rollout.envs.tools import ToolEnv
 from glassloop.rollout.rewards.grades import to_grade, with_threshold
 from glassloop.rollout.tokenizer import ChatTokenizer
 from glassloop.rollout.turn import Turn
@@ -45,13 +52,15 @@ class Episode:
         self._turns: list[int] = []
         self._versions: list[int] = []
         self._turn_count, self._finish_reason = 0, "length"
+        self._text = ""  # of the only turn, without an environment
         self._env: Any = None
         self._exchange: Exchange | None = None
 
     def play(self) -> Steps:
         context, envs = self._context, self._context.envs
         if envs is None:
-            yield from self._sample_turn(self.group.prompt_ids, context.sampling.max_new_tokens)
+            limit, prefill = context.sampling.max_new_tokens, self.group.problem.prefill
+            self._text = yield from self._sample_turn(self.group.prompt_ids, limit, prefill)
             return
         exchange = self._exchange = Exchange(context.chat.opening(self.group.problem))
         try:
@@ -76,7 +85,7 @@ class Episode:
             self._exchange.turns = np.array(self._turns, np.int32)
         return Trajectory(
             repetition_id=self._repetition,
-            response=self._context.chat.response_text(self._ids),
+            response=self._context.chat.response_text(self._ids) if self._exchange else self._text,
             response_ids=np.array(self._ids, np.int32),
             rollout_logprobs=np.array(self._logprobs, np.float32),
             loss_mask=np.array(self._loss_mask, bool),
@@ -96,13 +105,21 @@ class Episode:
         given = yield from self._call(exchange, lambda: self._env.reset())
         offered = yield from self._call(exchange, lambda: tools_of(self._env))
         tools = (yield from self._call(exchange, lambda: read_schemas(offered))) if offered else []
-        own, messages = exchange.opening, read_messages(given)
-        if not messages and not self.group.problem.prompt:
+        problem, template, messages = (
+            self.group.problem,
+            self._context.chat.template,
+            read_messages(given),
+        )
+        if isinstance(self._env, ToolEnv):
+            template.require_readable_calls()
+        if not messages and not problem.prompt:
             raise EnvFailure("gave no first message, and the row has no prompt")
         if messages or tools:
-            plain = not own.templated and not isinstance(given, list)
-            template = self._context.chat.template
-            exchange.opening = template.opening(messages or own.messages, tools, plain)
+            plain = not exchange.opening.templated and not isinstance(given, list)
+            tools, prefill = joined_tools(tools, problem.tools), "" if messages else problem.prefill
+            exchange.opening = template.opening(
+                messages or problem.messages, tools, plain, problem.template_args, prefill
+            )
 
     def _converse(self, exchange: Exchange) -> Steps:
         context, opening, template = self._context, exchange.opening, self._context.chat.template
@@ -114,7 +131,8 @@ class Episode:
                 f"a context of {context.max_len}: shorten them, or raise data.max_prompt_tokens"
             )
         while per_turn:  # a dry run asks for no tokens
-            text = yield from self._sample_turn(opening.ids, min(per_turn, limit - len(self._ids)))
+            room, prefill = limit - len(self._ids), "" if self._ids else opening.prefill
+            text = yield from self._sample_turn(opening.ids, min(per_turn, room), prefill)
             exchange.messages.append({"role": "assistant", "content": text})
             replies, done = yield from self._step(exchange, text)
             if done or self._finish_reason == "loop":
@@ -131,7 +149,7 @@ class Episode:
             exchange.messages += replies
             self._extend(ids, [0.0] * len(ids), self._versions[-1:] * len(ids), sampled=False)
 
-    def _sample_turn(self, prompt_ids: np.ndarray, limit: int) -> Steps:
+    def _sample_turn(self, prompt_ids: np.ndarray, limit: int, prefill: str) -> Steps:
         config, chat = self._context.config, self._context.chat
         sampling = replace(self._context.sampling, max_new_tokens=limit)
         turn = Turn(f"{self.name}/{self._turn_count}", prompt_ids.tolist() + self._ids, sampling)
@@ -139,7 +157,7 @@ class Episode:
         self._turn_count += 1
         self._finish_reason = turn.finish_reason
         self._extend(turn.ids, turn.logprobs, turn.versions, sampled=True)
-        return chat.response_text(turn.ids) if self._exchange else None
+        return chat.template.turn_text(chat.response_text(turn.ids), turn.context, prefill)
 
     def _step(self, exchange: Exchange, text: str) -> Steps:
         returned = yield from self._call(exchange, lambda: self._env.step(text))

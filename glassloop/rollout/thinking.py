@@ -1,13 +1,64 @@
-"""Removes a model's thinking, for the rewards, the tool calls and self-distillation's hints."""
+"""Tells a model's thinking from its answer, for the rewards, the tool calls and the hints."""
 
 import re
+from dataclasses import dataclass
+from typing import Any
+
+# The marks that open and close thinking. These are known even where there is no template to ask.
+COMMON_BLOCKS = (
+    ("<think>", "</think>"),
+    ("[THINK]", "[/THINK]"),
+    ("<seed:think>", "</seed:think>"),
+    ("◁think▷", "◁/think▷"),
+    ("<|START_THINKING|>", "<|END_THINKING|>"),
+    ("<|channel>thought", "<channel|>"),
+    ("<|channel|>analysis<|message|>", "<|end|>"),
+)
+
+
+@dataclass(frozen=True)
+class Marks:
+    """How a model writes a turn. `chat_format.py` learns this from its chat template."""
+
+    blocks: tuple[tuple[str, str], ...] = COMMON_BLOCKS
+    answer_start: str = "<|channel|>final<|message|>"
+    answer_end: str = ""  # what the model writes between its answer and its stop token
+    calls: Any = None  # the template's own `tool_calls.Syntax`, if it has one
+
+    def opened_by(self, prompt: str) -> str:
+        """The mark that opens thinking, if the prompt ends with it."""
+        return next((start for start, _ in self.blocks if prompt.rstrip().endswith(start)), "")
+
+
+class TurnText(str):
+    """The text that a model wrote in one turn, with what is needed to read it."""
+
+    marks = Marks()
+    lead = ""  # the start of the turn, if the prompt holds it: an opening mark or a prefill
+
+    @classmethod
+    def of(cls, text: str, marks: Marks, lead: str) -> "TurnText":
+        turn = cls(text)
+        turn.marks, turn.lead = marks, lead
+        return turn
+
+
+def outside_thinking(text: str) -> str:
+    """The text outside its thinking blocks. It is empty if one of them is never closed."""
+    turn = text if isinstance(text, TurnText) else TurnText(text)
+    text = turn.lead + turn
+    for start, end in turn.marks.blocks:
+        if text.rfind(start) > text.rfind(end):
+            return ""
+        text = re.sub(f"(?s){re.escape(start)}.*?{re.escape(end)}", "\n", text)
+        if "/" in end:  # A closing tag by itself ends thinking that an unseen prompt opened.
+            text = text.rpartition(end)[2]
+    return text
 
 
 def without_thinking(text: str) -> str:
-    """The text outside its thinking blocks, with Unix line ends. Empty if one is never closed."""
-    text = text.replace("[THINK]", "<think>").replace("[/THINK]", "</think>")  # Mistral's tags
-    if text.rfind("<think>") > text.rfind("</think>"):
-        return ""
-    text = re.sub(r"(?s)<think>.*?</think>", "\n", text)
-    # Some chat templates open the block in the prompt, so the response holds only its closing tag.
-    return text.rpartition("</think>")[2].replace("\r\n", "\n")
+    """A turn's answer: the text outside its thinking and its other marks, with Unix line ends."""
+    marks, answer = getattr(text, "marks", TurnText.marks), outside_thinking(text)
+    if marks.answer_start:
+        answer = answer.rpartition(marks.answer_start)[2]
+    return answer.removesuffix(marks.answer_end).replace("\r\n", "\n")

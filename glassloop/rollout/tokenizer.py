@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from datetime import datetime
 from functools import cache, cached_property
 from os.path import isfile
 from pathlib import Path
@@ -75,11 +76,17 @@ class ChatTokenizer:
             generation = GenerationConfig.from_model_config(self.model_config)
         # Chat models often end a turn on one id and a document on another.
         ends = [self.tokenizer.eos_token_id, *np.ravel([generation.eos_token_id]).tolist()]
-        self.stop_ids = tuple(sorted({end for end in ends if end is not None}))
+        self.eos_ids = tuple(sorted({end for end in ends if end is not None}))
+        self.now = datetime.now()  # Set it before the template is first used.
 
     @cached_property
     def template(self) -> ChatTemplate:
-        return ChatTemplate(self.tokenizer, self._data.template_args, self.stop_ids)
+        return ChatTemplate(self.tokenizer, self._data.template_args, self.eos_ids, self.now)
+
+    @property
+    def stop_ids(self) -> tuple[int, ...]:
+        """The model's own end-of-sequence ids, and any others that end a turn in its template."""
+        return self.template.stop_ids
 
     def decode(self, ids: Sequence[int]) -> str:
         return str(self.tokenizer.decode(ids, clean_up_tokenization_spaces=False))
@@ -119,7 +126,9 @@ class ChatTokenizer:
     def opening(self, problem: Problem) -> Opening:
         plain = isinstance(problem.prompt, str) and not self._data.chat_template
         try:
-            return self.template.opening(problem.messages, [], plain)
+            return self.template.opening(
+                problem.messages, problem.tools, plain, problem.template_args, problem.prefill
+            )
         except TemplateFailure as error:
             raise UserError(
                 f"The model's chat template refuses row {problem.instance_id} of "

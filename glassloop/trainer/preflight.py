@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from datetime import datetime
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -22,6 +23,7 @@ from glassloop.rollout.data.problems import load_problems
 from glassloop.rollout.data.survey import Problems
 from glassloop.rollout.engines.base import choose_engine
 from glassloop.rollout.envs.loading import (
+    TOOL_ENVS,
     is_users_own,
     load_environments,
     may_change_prompt,
@@ -80,6 +82,7 @@ def preflight(config: Config, training: bool) -> Iterator[Preflight]:
             engine = choose_engine(config.rollout)
             _check_library_settings(config, engine)
             chat = ChatTokenizer(config.model, config.data)
+            start = _check_template(config, chat, start)
             limit = config.rollout.max_new_tokens
             eval_limit = config.eval.max_new_tokens or limit
             prompts = Prompts(chat, train, limit, "data.train")
@@ -105,6 +108,20 @@ def _check_hooks(config: Config) -> None:
         from glassloop.trainer.loss import chosen_policy_loss
 
         chosen_policy_loss(config.objective)
+
+
+def _check_template(config: Config, chat: "ChatTokenizer", start: Start) -> Start:
+    """A template that writes the date keeps the run's first, on every rank and after a resume."""
+    if "strftime_now" in str(chat.tokenizer.chat_template):
+        from glassloop.distributed import join_cluster
+
+        date = join_cluster().gather(start.state.fixed.get("date", chat.now.isoformat()))[0]
+        chat.now, start = datetime.fromisoformat(date), start.fixing({"date": date})
+    if added := sorted(set(chat.stop_ids) - set(chat.eos_ids)):
+        log.info(f"A response also stops at {chat.decode(added)}, as the chat template's turns do.")
+    if config.rollout.env in TOOL_ENVS:
+        chat.template.require_readable_calls()
+    return start
 
 
 def _needs_reward(config: Config, training: bool) -> bool:

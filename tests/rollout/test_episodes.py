@@ -93,7 +93,7 @@ def test_each_turn_extends_the_last_and_only_sampled_tokens_carry_loss(play, mod
         assert chat.decode(t.exchange.opening.ids.tolist()) == "[user]start ask<end>\n[assistant]"
         parts = spans(t)
         for said, between in zip(parts[:-1:2], parts[1::2], strict=True):
-            end = "" if said[-1] == END else "<end>"
+            end = "" if said[-1] in (END, EOS) else "<end>"
             assert chat.decode(between) == f"{end}\n[user]more<end>\n[assistant]"
             assert len(said) == 40 or said[-1] in (END, EOS)
             closed_by_itself.add(not end)

@@ -14,7 +14,8 @@ from glassloop.rollout.sandbox import Sandbox
 from glassloop.trajectory import Problem
 from glassloop.user_code import load_callable
 
-BUILT_IN = ("calculator", "python", "retry")
+TOOL_ENVS = ("calculator", "python")
+BUILT_IN = (*TOOL_ENVS, "retry")
 
 
 @dataclass(frozen=True)
@@ -37,7 +38,7 @@ def load_environments(config: Config, grader: Grader | None) -> Environments | N
     name = config.rollout.env
     if name is None:
         return None
-    if name in ("calculator", "python"):  # these keep no state, so all episodes share one
+    if name in TOOL_ENVS:  # these keep no state, so all episodes share one
         tool = ToolEnv(calculator) if name == "calculator" else python(Sandbox(config.sandbox))
         return Environments(lambda _: tool)
     if name == "retry" and grader:

@@ -30,6 +30,15 @@ def read_schemas(tools: Any) -> list[Any]:
     return json.loads(json.dumps([get_json_schema(t) if callable(t) else t for t in tools]))
 
 
+def joined_tools(offered: list[Any], of_row: list[Any]) -> list[Any]:
+    """An environment's tools, and those of the row's that have another name."""
+
+    def name(tool: Any) -> Any:
+        return tool.get("function", tool).get("name") if isinstance(tool, dict) else tool
+
+    return offered + [tool for tool in of_row if name(tool) not in map(name, offered)]
+
+
 def read_messages(given: Any) -> list[Message]:
     """An environment may give messages, one message, a user's text, or nothing."""
     if isinstance(given, str):

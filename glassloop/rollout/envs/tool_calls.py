@@ -1,33 +1,55 @@
-"""Finds the tool calls in a turn, in the formats that models' chat templates teach."""
+"""Finds the tool calls in a turn, in the syntax of the model's chat template or in a common one."""
 
+import ast
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from glassloop.rollout.thinking import without_thinking
+from glassloop.rollout.thinking import TurnText, outside_thinking
 
 _DECODER = json.JSONDecoder(strict=False)  # models put real line breaks in a string of code
 _SEPARATOR = re.compile(r"[\s;,]*")
+_NAME = re.compile(r"""([^\W\d][\w.-]*)(?= *[\n<>\[{"']|$)(?:\[CALL_ID\](\w+))?""")
+_ARGUMENT_KEYS = ("arguments", "parameters", "args")
+_JSON_WORDS = {"true": True, "false": False, "null": None}
 
 
 class ToolCall(NamedTuple):
     name: str  # empty if the call is malformed
     arguments: dict[str, Any] | None  # None if the arguments are malformed
+    id: Any = None  # Some models name each call, and expect that name in the reply.
+
+
+class Syntax(NamedTuple):
+    """After its opener, a call is JSON, Python, or a name with arguments in JSON or in tags."""
+
+    opener: str
+    key_start: str = ""  # the text before an argument's key, where arguments are in tags
+    tags_to_value: int = 1  # the number of `>` between that key and its value
+    value_end: str = ""
+    quote: str = ""  # the mark around a string, in JSON that has bare keys and other quotes
 
 
 MALFORMED = ToolCall("", None)
+_PYTHON_TAG = Syntax("<|python_tag|>")
+COMMON = (
+    Syntax("<tool_call>", "<arg_key>", 2, "</arg_value>"),
+    Syntax("<function=", "<parameter=", 1, "</parameter>"),
+    Syntax("[TOOL_CALLS]"),
+    Syntax("to=functions."),
+    Syntax("<|tool_call_start|>"),
+    _PYTHON_TAG,
+)
 
 
 def parse_calls(text: str) -> list[ToolCall]:
     """Every call that the text attempts, malformed ones too. It takes linear time."""
-    text = without_thinking(text)
-    for opener in ("<tool_call>", "[TOOL_CALLS]", "<|python_tag|>"):
-        if bodies := text.split(opener)[1:]:
-            return [call for body in bodies for call in _calls(body.strip(), opener) or [MALFORMED]]
-    if "<function=" in text:
-        return _tagged(text)
+    own = getattr(text, "marks", TurnText.marks).calls
+    text = outside_thinking(text)
+    if calls := _after_openers(text, [own, *COMMON] if own else COMMON):
+        return calls
     # Llama 3 writes a call as bare JSON. Only its keys tell it from an answer in JSON.
     if re.match(r'\s*(\[\s*)?\{\s*"(name|type|parameters|arguments)"', text) and (
         '"name"' in text and ('"parameters"' in text or '"arguments"' in text)
@@ -36,51 +58,88 @@ def parse_calls(text: str) -> list[ToolCall]:
     return []
 
 
-def _calls(body: str, opener: str) -> list[ToolCall]:
+def _after_openers(text: str, syntaxes: Sequence[Syntax]) -> list[ToolCall]:
+    """The first opener in the text decides the syntax, since an argument may quote another."""
+    if not (present := [syntax for syntax in syntaxes if syntax.opener in text]):
+        return []
+    syntax, calls = min(present, key=lambda syntax: text.index(syntax.opener)), []
+    for body in map(str.strip, text.split(syntax.opener)[1:]):
+        wrapped = body.startswith("<")  # as in <tool_call><function=...
+        calls += (_after_openers(body, present) if wrapped else _calls(body, syntax)) or [MALFORMED]
+    return calls
+
+
+def _calls(body: str, syntax: Syntax) -> list[ToolCall]:
+    if syntax is _PYTHON_TAG and body and not body.startswith(("{", "[")):
+        return [ToolCall("python", {"code": body.partition("<|eom_id|>")[0]})]  # Llama 3's own tool
+    if re.match(r"\[?\s*[\w.]+\(", body):
+        return _from_python(body)
     if body.startswith(("{", "[")):
         return _from_json(body)
-    if "<function=" in body:
-        return _tagged(body)
-    if "[ARGS]" in body:  # Mistral's newer templates: name[CALL_ID]id[ARGS]{...}
-        head, _, arguments = body.partition("[ARGS]")
-        return [_call(head.partition("[")[0], arguments)]
-    if opener == "<|python_tag|>" and body:  # Llama 3's built-in interpreter takes bare code
-        return [ToolCall("python", {"code": body.partition("<|eom_id|>")[0]})]
-    return []
+    if not (name := _NAME.match(body)):
+        return []
+    rest = body[name.end() :]
+    if syntax.key_start and syntax.key_start in rest:
+        return [_call(name[1], dict(_tagged(rest, syntax)), name[2])]
+    arguments = rest[rest.index("{") :] if "{" in rest else "{}"
+    return [_call(name[1], _requoted(arguments, syntax.quote), name[2])]
 
 
 def _from_json(text: str) -> list[ToolCall]:
     calls = []
     for value in _values(text):
-        for fields in value if isinstance(value, list) else [value]:
-            if isinstance(fields, dict) and isinstance(fields.get("function"), dict):
-                fields = fields["function"]
-            fields = fields if isinstance(fields, dict) else {}
-            arguments = fields.get("arguments", fields.get("parameters", {}))
-            calls.append(_call(fields.get("name"), arguments))
+        for outer in value if isinstance(value, list) else [value]:
+            outer = outer if isinstance(outer, dict) else {}
+            fields = outer["function"] if isinstance(outer.get("function"), dict) else outer
+            arguments: Any = next((fields[key] for key in _ARGUMENT_KEYS if key in fields), {})
+            calls.append(_call(fields.get("name"), arguments, outer.get("id")))
     return calls
 
 
-def _tagged(text: str) -> list[ToolCall]:
-    """Qwen3-Coder's <function=name><parameter=key>value</parameter></function>."""
-    calls = []
-    for body in text.split("<function=")[1:]:
-        name, _, rest = body.partition("</function>")[0].partition(">")
-        parameters = [part.partition(">") for part in rest.split("<parameter=")[1:]]
-        arguments = {
-            key.strip(): value.partition("</parameter>")[0].strip("\n")
-            for key, _, value in parameters
-        }
-        calls.append(_call(name, arguments or rest.strip() or {}))
-    return calls
+def _from_python(text: str) -> list[ToolCall]:
+    """Calls such as `f(a=1)`, in a list or one to a line. Their arguments must be literals."""
+    end = re.search(r"\)\s*+\]?(?=\s*+(</|<\||\Z))", text)
+    with suppress(SyntaxError, ValueError, TypeError, AttributeError, RecursionError, MemoryError):
+        tree: Any = _JsonWords().visit(ast.parse(text[: end.end() if end else 0]))
+        nodes = [node for line in tree.body for node in getattr(line.value, "elts", [line.value])]
+        return [
+            ToolCall(ast.unparse(node.func), None)
+            if node.args
+            else _call(
+                ast.unparse(node.func), {k.arg: ast.literal_eval(k.value) for k in node.keywords}
+            )
+            for node in nodes
+        ]
+    return []
 
 
-def _call(name: Any, arguments: Any) -> ToolCall:
+class _JsonWords(ast.NodeTransformer):
+    def visit_Name(self, node: ast.Name) -> ast.expr:
+        return ast.Constant(_JSON_WORDS[node.id]) if node.id in _JSON_WORDS else node
+
+
+def _tagged(text: str, syntax: Syntax) -> Iterator[tuple[str, str]]:
+    for part in text.split(syntax.key_start)[1:]:
+        value = part.split(">", syntax.tags_to_value)[-1].partition(syntax.value_end)[0]
+        yield re.split(r"""[<>"']""", part, maxsplit=1)[0].strip(), value.strip("\n")
+
+
+def _requoted(text: str, quote: str) -> str:
+    """Turn an object with bare keys and its own quotation mark into JSON."""
+    if not quote:
+        return text
+    return "".join(
+        json.dumps(part) if number % 2 else re.sub(r"([{,])\s*+([\w.-]++):", r'\1"\2":', part)
+        for number, part in enumerate(text.split(quote))
+    )
+
+
+def _call(name: Any, arguments: Any, call_id: Any = None) -> ToolCall:
     if isinstance(arguments, str):
         arguments = next(_values(arguments), None)
     if not isinstance(name, str):
         return MALFORMED
-    return ToolCall(name.strip(), arguments if isinstance(arguments, dict) else None)
+    return ToolCall(name.strip(), arguments if isinstance(arguments, dict) else None, call_id)
 
 
 def _values(text: str) -> Iterator[Any]:

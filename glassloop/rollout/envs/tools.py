@@ -2,7 +2,9 @@
 
 import inspect
 import json
+import re
 from collections.abc import Callable
+from contextlib import suppress
 from functools import wraps
 from typing import Any
 
@@ -15,6 +17,7 @@ from glassloop.trajectory import Message
 
 MAX_CALLS = 8
 MAX_REPLY = 1000
+_CALL_ID = re.compile("[A-Za-z0-9]{9}")  # Templates that show a call's id refuse any other form.
 _STRICT = ConfigDict(extra="forbid", coerce_numbers_to_str=True)
 
 
@@ -55,6 +58,8 @@ class ToolEnv:
             name = as_text(call.name[:64]) or next(iter(self._functions))
             content = shortened(as_text(reply), self._max_reply)
             messages.append({"role": "tool", "name": name, "content": content})
+            if isinstance(call.id, str) and _CALL_ID.fullmatch(call.id):
+                messages[-1]["tool_call_id"] = call.id
         return messages, False, info
 
     def _run(self, call: ToolCall) -> str:
@@ -64,11 +69,22 @@ class ToolEnv:
         if call.name not in self._functions:
             raise ToolError(f"There is no tool called {call.name[:64]}. {usage}")
         try:
-            arguments = self._validators[call.name].validate_python(call.arguments)
+            arguments = self._validators[call.name].validate_python(self._typed(call))
         except ValidationError:
             raise ToolError(f"Wrong arguments. {usage}") from None
         reply = self._functions[call.name](**arguments)
         return text_or_json(on_shared_loop(reply).result() if inspect.isawaitable(reply) else reply)
+
+    def _typed(self, call: ToolCall) -> dict[str, Any]:
+        """In tags every value is text, so decode the JSON of each that should be something else."""
+        schema = self.tools[list(self._functions).index(call.name)]["function"]["parameters"]
+        arguments = dict(call.arguments or {})
+        for key, value in arguments.items():
+            kind = schema["properties"].get(key, {}).get("type", "string")
+            if isinstance(value, str) and "string" not in kind and kind != "any":
+                with suppress(ValueError, RecursionError):
+                    arguments[key] = json.loads(value)
+        return arguments
 
     def _usage(self, name: str) -> str:
         return " ".join(

@@ -56,7 +56,8 @@ def _prompt(
     while hint or question:
         parts = [question or asked["content"], hint, hint and instruction]
         messages[last] = asked | {"content": "\n\n".join(filter(None, parts))}
-        ids = chat.template.opening(messages, opening.tools, not opening.templated).ids
+        plain, args, prefill = not opening.templated, opening.args, opening.prefill
+        ids = chat.template.opening(messages, opening.tools, plain, args, prefill).ids
         if len(ids) <= limit:
             return ids
         if not hint:

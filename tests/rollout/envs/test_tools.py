@@ -36,7 +36,14 @@ def hermes(name, arguments):
         (f"<|python_tag|>{LLAMA}; {LLAMA}<|eom_id|>", 2),
         (f"[TOOL_CALLS] [{CALL}, {CALL}]", 2),
         (f"[TOOL_CALLS]calculator[ARGS]{ARGUMENTS}" * 2, 2),
-        (f"[TOOL_CALLS]calculator[CALL_ID]a1b2c3d4e[ARGS]{ARGUMENTS}", 1),
+        (f"[TOOL_CALLS]calculator[CALL_ID]a1[ARGS]{ARGUMENTS}", 1),
+        ("<tool_call>calculator\n<arg_key>expression</arg_key>\n<arg_value>6*7</arg_value>" * 2, 2),
+        (f"<|channel|>commentary to=functions.calculator<|message|>{ARGUMENTS}", 1),
+        (
+            f" to=functions.calculator<|channel|>commentary json<|message|>{ARGUMENTS}",
+            1,
+        ),
+        ("<|tool_call_start|>[calculator(expression='6*(7)')]<|tool_call_end|>Wait (a bit).", 1),
         (f"<think><tool_call>{CALL}</tool_call></think>{LLAMA}", 1),
     ],
 )
@@ -84,6 +91,33 @@ def test_a_mistake_goes_to_the_model(text, reply):
     assert (done, info) == (False, {"tool_errors": 1, "tool_timeouts": 0})
 
 
+@pytest.mark.parametrize(
+    "text",
+    [
+        f"[TOOL_CALLS]calculator[CALL_ID]a1b2c3d4e[ARGS]{ARGUMENTS}",
+        f'[TOOL_CALLS][{CALL[:-1]}, "id": "a1b2c3d4e"}}]',
+    ],
+)
+def test_a_reply_has_the_id_that_the_model_gave_its_call(text):
+    assert ToolEnv(calculator).step(text)[0][0]["tool_call_id"] == "a1b2c3d4e"
+
+
+def test_values_in_tags_get_the_types_that_the_tool_declares():
+    def pick(items: list[int], label: str, strict: bool) -> str:
+        """Picks.
+
+        Args:
+            items: Some.
+            label: One.
+            strict: Whether.
+        """
+        return repr((items, label, strict))
+
+    values = {"items": "[1, 2]", "label": "[3]", "strict": "true"}
+    text = "<function=pick>" + "".join(f"<parameter={k}>{v}</parameter>" for k, v in values.items())
+    assert ToolEnv(pick).step(text)[0][0]["content"] == "([1, 2], '[3]', True)"
+
+
 def test_calls_in_a_turn_are_bounded():
     messages, _, info = ToolEnv(calculator).step(f"<tool_call>{CALL}</tool_call>" * 10_000)
     assert [message["content"] for message in messages[:-1]] == ["42"] * MAX_CALLS
@@ -91,6 +125,7 @@ def test_calls_in_a_turn_are_bounded():
 
 
 PIECES = ["<tool_call>", "[TOOL_CALLS]", "<|python_tag|>", "<function=", "<parameter=", "[ARGS]"]
+PIECES += ["to=functions.", "<|tool_call_start|>", "<arg_key>", "f(a=", ")", "calculator"]
 PIECES += [CALL, '{"name": "\\ud800"}', "null", *'{}[]">,']
 
 
