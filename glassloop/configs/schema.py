@@ -59,11 +59,15 @@ class ModelConfig(Section):
 
 class DataConfig(Section):
     train: Names = []
-    """A file, a list of files, a hub id or a built-in task to train on."""
+    """A file, a pattern, a folder, a hub id or a built-in task to train on, or a list of them."""
     eval: Names = []
     """The same, for validation. `null` turns validation off."""
     prompt_key: Name | None = None
     """The column that holds the prompt. Unset: found by name."""
+    prompt_format: Name | None = None
+    """A text with `{column}` fields that [makes the prompt](data.md#your-own-format) from a row."""
+    prefill: bool = False
+    """The model continues a prompt's final assistant message. `false`: that message is removed."""
     answer_key: Name | None = None
     """The column that holds the gold answer. Unset: found by name."""
     category_key: Name | None = None
@@ -80,6 +84,17 @@ class DataConfig(Section):
     """Take the training rows in a new seeded order each epoch."""
     max_prompt_tokens: int | None = Field(None, ge=1)
     """Longer prompts are dropped, with a count. Unset: what the model's context has room for."""
+
+    @field_validator("prompt_format", mode="before")
+    @classmethod
+    def _survived_yaml(cls, value: Any, info: ValidationInfo) -> Any:
+        if isinstance(value, dict):
+            raise ValueError("""YAML read it as a mapping. Quote it twice, as in '"{question}"'""")
+        if isinstance(value, str) and set(value) & set("\a\b\f\v"):
+            raise ValueError(r"in double quotes, YAML needs each backslash twice, as in \\boxed")
+        if value and info.data.get("prompt_key"):
+            raise ValueError("data.prompt_key also chooses the prompt. Set one of them to null")
+        return value
 
 
 class RewardConfig(Section):
@@ -352,7 +367,7 @@ class EvalConfig(Section):
     max_new_tokens: int | None = Field(None, ge=1)
     """Unset: `rollout.max_new_tokens`."""
     max_prompts: int | None = Field(None, ge=1)
-    """Use only the first so many rows of each source."""
+    """Use only the first so many rows of each source. Files that share one each give some."""
 
 
 class MetricsConfig(Section):

@@ -1,15 +1,17 @@
 """Keeps the problems whose prompts fit the limit, and tokenises as few as it can to find them."""
 
+import json
 import logging
 from collections import Counter
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import cache
 from hashlib import blake2b
 
 import numpy as np
 
 from glassloop.errors import UserError
-from glassloop.rollout.data.survey import Problems
+from glassloop.rollout.data.survey import Frame, Problems
 from glassloop.rollout.tokenizer import ChatTokenizer, Prompt
 from glassloop.trajectory import Problem
 
@@ -27,7 +29,7 @@ class Prompts:
     ) -> None:
         self._chat, self._problems = chat, problems
         limit = (chat.prompt_limit(max_new_tokens) if len(problems) else None) or np.inf
-        lengths = self._lengths(limit)
+        self._limit, lengths = limit, self._lengths(problems, limit)
         self._rows = np.flatnonzero(lengths <= limit)
         if len(problems) and not len(self._rows):
             raise UserError(
@@ -66,15 +68,23 @@ class Prompts:
 
     @property
     def identity(self) -> str:
-        """A fingerprint of the texts and their order. It does not depend on the files' paths."""
-        digest = blake2b(self._problems.hashes[self._rows].tobytes(), digest_size=6)
-        return f"{len(self)} prompts with hash {digest.hexdigest()}"
+        """A fingerprint of the prompt column's texts and their order, but not of the files' paths.
 
-    def _lengths(self, limit: float) -> np.ndarray:
+        Every checkpoint holds it, so it must never change. It ignores what other columns add.
+        """
+        if (bare := self._problems.bare()) is self._problems:
+            return self.full_identity
+        return _fingerprint(bare.hashes[self._lengths(bare, self._limit) <= self._limit])
+
+    @property
+    def full_identity(self) -> str:
+        """A fingerprint of the whole prompts, with their options, tools, prefills and so on."""
+        return _fingerprint(self._problems.hashes[self._rows])
+
+    def _lengths(self, problems: Problems, limit: float) -> np.ndarray:
         """Each prompt's length in tokens, or an upper bound where that shows that it fits."""
-        problems = self._problems
         added = cache(self._added_by_template)
-        framing = np.array([added(kind.roles, kind.is_text) for kind in problems.kinds], np.int64)
+        framing = np.array([added(kind.frame) for kind in problems.kinds], np.int64)
         bounds = problems.sizes + framing[problems.kind]  # a token holds at least one byte
         lengths, pending = bounds.copy(), problems.sizes <= BYTES_PER_TOKEN * limit
 
@@ -89,14 +99,22 @@ class Prompts:
         count(np.flatnonzero(pending & (misled | unbounded | (bounds > limit))))
         return lengths
 
-    def _added_by_template(self, roles: tuple[str, ...] | None, is_text: bool) -> int:
+    def _added_by_template(self, frame: Frame) -> int:
         """A bound on the tokens that the template adds. With -1, each row is tokenised itself."""
+        roles, is_text, has_prefill, arguments = frame
         if roles is None:
             return -1
         messages = [{"role": role, "content": "x"} for role in roles]
         system = "x" if is_text and len(roles) > 1 else None
         problem = Problem("", "", None, "x" if is_text else messages, None, {}, system)
+        tools, args = json.loads(arguments) if arguments else ([], {})
+        problem = replace(problem, tools=tools, template_args=args, prefill="x" * has_prefill)
         try:
-            return len(self._chat.opening(problem).ids) + 2 * len(roles)  # merges may differ
+            margin = 2 * (len(roles) + has_prefill)  # merges may differ at each text's ends
+            return len(self._chat.opening(problem).ids) + margin
         except UserError:  # tokenising the real row raises this again, with that row's id
             return -1
+
+
+def _fingerprint(hashes: np.ndarray) -> str:
+    return f"{len(hashes)} prompts with hash {blake2b(hashes.tobytes(), digest_size=6).hexdigest()}"

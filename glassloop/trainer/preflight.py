@@ -4,7 +4,7 @@ import logging
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -40,6 +40,7 @@ log = logging.getLogger(__name__)
 
 OPENING_ROOM = 1024  # the tokens by which an environment may lengthen a row's prompt
 CHECKED_ANSWERS = 20_000  # of a larger set, others that the reward cannot read count as its errors
+WHOLE_PROMPTS = "data.train (with options, passages, tools and prefills)"  # a key in checkpoints
 
 
 @dataclass(frozen=True)
@@ -84,7 +85,7 @@ def preflight(config: Config, training: bool) -> Iterator[Preflight]:
             eval_limit = config.eval.max_new_tokens or limit
             prompts = Prompts(chat, train, limit, "data.train")
             unseen = Prompts(chat, held_out, eval_limit, "data.eval")
-            start = start.fixing({"data.train": prompts.identity})
+            start = _fixing_prompts(start, prompts)
             lengths = (
                 _lengths(config, chat, prompts, limit),
                 _lengths(config, chat, unseen, eval_limit),
@@ -169,10 +170,32 @@ def _check_library_settings(config: Config, engine: str) -> None:
 
 
 def _first_of_each_source(problems: Problems, limit: int | None) -> list[Problem]:
-    seen: Counter[str] = Counter()
+    """Files that share a source take turns to fill its limit, and each gives at least one row."""
+    rows = list(problems)
+    files = np.repeat(np.arange(len(problems.parts)), [len(part) for part in problems.parts])
+    seen: Counter[tuple[int, str]] = Counter()
+    turns = []
+    for index, (file, problem) in enumerate(zip(files.tolist(), rows, strict=True)):
+        turns.append((seen[file, problem.source], index))
+        seen[file, problem.source] += 1
+    taken: Counter[str] = Counter()
     kept = []
-    for problem in problems:
-        seen[problem.source] += 1
-        if limit is None or seen[problem.source] <= limit:
-            kept.append(problem)
-    return kept
+    for turn, index in sorted(turns):
+        taken[rows[index].source] += 1
+        if limit is None or turn == 0 or taken[rows[index].source] <= limit:
+            kept.append(index)
+    return [rows[index] for index in sorted(kept)]
+
+
+def _fixing_prompts(start: Start, prompts: "Prompts") -> Start:
+    """Record the prompts. An older checkpoint has no record of what other columns add to them."""
+    bare, whole, state = prompts.identity, prompts.full_identity, start.state
+    fixed = start.fixing({"data.train": bare, WHOLE_PROMPTS: whole})
+    if not start.checkpoint or WHOLE_PROMPTS in state.fixed or whole == bare:
+        return fixed
+    log.warning(
+        "The checkpoint was trained on the prompt column alone. From here on, the prompts also "
+        "hold what other columns add, such as options, a passage or tools."
+    )
+    carried = [row % len(prompts) for row in state.carried]  # fewer prompts may fit the limit now
+    return replace(fixed, state=replace(fixed.state, carried=carried))

@@ -3,25 +3,35 @@
 import ast
 import json
 import math
+import re
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from typing import Any
 
 DataRow = dict[str, Any]  # one record of a data set, by column name
 
-PROMPT = ("prompt", "messages", "question", "problem", "query", "instruction", "input")
+PROMPT = (
+    "prompt", "messages", "question.stem", "question", "problem", "query", "instruction", "input",
+)  # fmt: skip
 # `solution` comes last: it is TRL's gold answer, but a worked solution where there is an `answer`.
 ANSWER = (
     "reward_model.ground_truth", "answer", "ground_truth", "final_answer", "expected_answer",
-    "gold", "label", "target", "solution",
+    "gold", "label", "target", "solution", "answerKey",
 )  # fmt: skip
 COMPLETION = ("completion",)
 CATEGORY = ("category", "type", "subject", "domain", "problem_type")
 SYSTEM = ("system", "system_prompt")
 SOURCE = ("data_source", "dataset", "metadata.source_name")
 ID = ("instance_id", "id", "unique_id", "uid", "idx", "index", "extra_info.index", "metadata.id")
+TOOLS = ("tools", "metadata.tools", "extra_info.tools")
+TEMPLATE_ARGS = (
+    "chat_template_kwargs", "metadata.chat_template_kwargs", "extra_info.chat_template_kwargs",
+)  # fmt: skip
 
 _ABSENT = object()
+_QUOTED = r"""(?:'(?:[^'\\\n]|\\.)*+'|"(?:[^"\\\n]|\\.)*+")"""
+# numpy writes a list of texts with no commas, which Python would read as a single text.
+_NUMPY_LIST = re.compile(rf"\[{_QUOTED}(?:\s+{_QUOTED})++\]")
 
 
 def in_metadata(names: Iterable[str]) -> list[str]:
@@ -78,7 +88,13 @@ def is_blank(value: Any) -> bool:
 def from_cell(value: Any) -> Any:
     """Decode a cell that holds JSON, or a Python literal from pandas. Any other stays as it is."""
     if isinstance(value, str) and value.lstrip().startswith(("[", "{", '"')):
-        for decode in (json.loads, ast.literal_eval):
+        for decode in (json.loads, _literal):
             with suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
                 return from_cell(decode(value))  # some data sets encode a cell twice
     return value
+
+
+def _literal(text: str) -> Any:
+    if _NUMPY_LIST.fullmatch(text):
+        text = f"[{', '.join(re.findall(_QUOTED, text))}]"
+    return ast.literal_eval(text)

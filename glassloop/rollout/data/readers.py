@@ -1,8 +1,15 @@
-"""Reads the rows of a JSON Lines, JSON, Parquet, CSV or TSV file."""
+"""Reads the rows of a JSON Lines, JSON, Parquet, Arrow, CSV or TSV file, compressed or not."""
 
+import bz2
+import gzip
+import io
 import logging
+import lzma
 import re
-from collections.abc import Iterator
+import zipfile
+import zlib
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from pathlib import Path
 
 from glassloop.decoding import decode
@@ -14,8 +21,12 @@ from glassloop.rollout.data.tables import table_rows
 log = logging.getLogger(__name__)
 
 JSON_SUFFIXES = (".jsonl", ".json", ".ndjson")
-FORMATS = "JSON Lines, JSON, Parquet, CSV or TSV"
-ARCHIVES = (b"PK\x03\x04", b"\x1f\x8b", b"\x28\xb5\x2f\xfd", b"\xd0\xcf\x11\xe0")  # zip gz zst xls
+ARROW_SUFFIXES = (".arrow", ".feather")
+DATA_SUFFIXES = (*JSON_SUFFIXES, *ARROW_SUFFIXES, ".csv", ".tsv", ".parquet")
+COMPRESSED = (".gz", ".bz2", ".xz", ".zst", ".zstd", ".zip")
+FORMATS = "JSON Lines, JSON, Parquet, Arrow, CSV or TSV"
+ZIP, TAR = b"PK\x03\x04", (b"ustar\0", b"ustar  \0")
+BATCH_ROWS = 16  # Arrow holds 2 GiB of text in a batch, and a row may have 64 MiB
 
 
 def read_rows(path: Path, growing: bool = False) -> Iterator[DataRow]:
@@ -23,13 +34,15 @@ def read_rows(path: Path, growing: bool = False) -> Iterator[DataRow]:
 
     A `growing` file is a log that is still being written, so its last line may be unfinished.
     """
-    data, suffix, text = _read_bytes(path), path.suffix.lower(), ""
+    data, suffix, text = _read_bytes(path), unpacked_name(path).suffix.lower(), ""
     if data.startswith(b"PAR1") or suffix == ".parquet":
-        rows = _parquet_rows(path, data)
+        rows = _columnar_rows(path, data, "Parquet")
+    elif data.startswith((b"ARROW1", b"\xff\xff\xff\xff")) or suffix in ARROW_SUFFIXES:
+        rows = _columnar_rows(path, data, "Arrow")
     else:
         text = decode(path, data)
         is_json = re.match(r'\s*[\[{]\s*["{\]]', text) or suffix in JSON_SUFFIXES
-        rows = json_rows(path, text) if is_json else table_rows(path, text)
+        rows = json_rows(path, text) if is_json else table_rows(path, text, suffix == ".tsv")
     del data  # a large file should not stay in memory as both bytes and text
     if (first := next(rows, None)) is None:
         raise UserError(f"{path} has no rows. Add some, or name another file.")
@@ -49,6 +62,10 @@ def missing_file(path: Path) -> UserError:
     return UserError(f"{path} does not exist.{near} Check the path{where}.")
 
 
+def unpacked_name(path: Path) -> Path:
+    return path.with_suffix("") if path.suffix.lower() in COMPRESSED else path
+
+
 def _read_bytes(path: Path) -> bytes:
     try:
         data = path.read_bytes()
@@ -58,24 +75,64 @@ def _read_bytes(path: Path) -> bytes:
         raise UserError(
             f"{path} cannot be read: {error.strerror}. Name a readable {FORMATS} file."
         ) from None
-    if data.startswith(ARCHIVES):
+    try:
+        data = next((undo(data) for mark, undo in UNPACKERS.items() if data.startswith(mark)), data)
+    except (OSError, EOFError, ValueError, RuntimeError, zlib.error, lzma.LZMAError) as error:
+        raise UserError(
+            f"{path} cannot be unpacked: {error}. Write or download it again."
+        ) from None
+    if data.startswith((ZIP, b"\xd0\xcf\x11\xe0")) or data.startswith(TAR, 257):
         raise UserError(f"{path} is an archive or a workbook. Unpack it, or save it as {FORMATS}.")
     if data.startswith(b"version https://git-lfs"):
         raise UserError(f"{path} is a Git LFS pointer. Fetch the data with `git lfs pull`.")
     return data
 
 
-def _parquet_rows(path: Path, data: bytes) -> Iterator[DataRow]:
+def _unzstd(data: bytes) -> bytes:
+    import pyarrow
+
+    return pyarrow.CompressedInputStream(pyarrow.BufferReader(data), "zstd").read()
+
+
+def _unzip(data: bytes) -> bytes:
+    """The archive's only file. An archive of several, such as a workbook, stays as it is."""
+    with suppress(zipfile.BadZipFile), zipfile.ZipFile(io.BytesIO(data)) as archive:
+        names = [name for name in archive.namelist() if not re.search("/$|^__MACOSX/", name)]
+        if len(names) == 1:
+            return archive.read(names[0])
+    return data
+
+
+UNPACKERS: dict[bytes, Callable[[bytes], bytes]] = {
+    b"\x1f\x8b": gzip.decompress,
+    b"BZh": bz2.decompress,
+    b"\xfd7zXZ": lzma.decompress,
+    b"\x28\xb5\x2f\xfd": _unzstd,
+    ZIP: _unzip,
+}
+
+
+def _columnar_rows(path: Path, data: bytes, kind: str) -> Iterator[DataRow]:
     import pyarrow
     import pyarrow.parquet
 
     try:
-        file = pyarrow.parquet.ParquetFile(pyarrow.BufferReader(data))
-        # Asking for maps as dicts slows the conversion of every other column too.
-        maps = "lossy" if any("map<" in str(kind) for kind in file.schema_arrow.types) else None
-        for batch in file.iter_batches(1024):
-            yield from batch.to_pylist(maps_as_pydicts=maps)
+        source = pyarrow.BufferReader(data)
+        if kind == "Parquet":
+            batches = pyarrow.parquet.ParquetFile(source).iter_batches(
+                BATCH_ROWS, use_threads=False
+            )
+        else:
+            reader = (
+                pyarrow.ipc.open_file if data.startswith(b"ARROW1") else pyarrow.ipc.open_stream
+            )
+            batches = reader(source).read_all().to_batches(BATCH_ROWS)
+        has_maps = None
+        for batch in batches:
+            # Asking for maps as dicts slows the conversion of every other column too.
+            has_maps = "map<" in str(batch.schema.types) if has_maps is None else has_maps
+            yield from batch.to_pylist(maps_as_pydicts="lossy" if has_maps else None)
     except (pyarrow.ArrowException, OSError, ValueError) as error:
         raise UserError(
-            f"{path} is not a whole Parquet file: {error} Write or download it again."
+            f"{path} is not a whole {kind} file: {error} Write or download it again."
         ) from None

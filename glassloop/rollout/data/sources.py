@@ -1,29 +1,46 @@
-"""Loads a name in `data.train` or `data.eval`: a built-in task, a file, a folder or a hub id."""
+"""Loads a name in `data.train` or `data.eval`: a task, a file, a pattern, a folder or a hub id."""
 
+import glob
 import os
 import re
 from collections.abc import Iterable
 from difflib import get_close_matches
 from pathlib import Path
+from typing import NamedTuple
 
 from glassloop.errors import UserError, did_you_mean
 from glassloop.rollout.data.columns import DataRow
-from glassloop.rollout.data.readers import JSON_SUFFIXES, missing_file, read_rows
+from glassloop.rollout.data.data_sets import data_set_rows
+from glassloop.rollout.data.readers import (
+    COMPRESSED,
+    DATA_SUFFIXES,
+    missing_file,
+    read_rows,
+    unpacked_name,
+)
 from glassloop.rollout.data.tasks import TASKS
 
 DATA_SET = re.compile(r"(?P<path>.+?)(?::(?P<subset>[^:@/]+))?(?:@(?P<split>[^@/]+))?", re.DOTALL)
 HUB_ID = re.compile(r"\w[\w.-]*/[\w.-]+")
-FILE_SUFFIXES = (*JSON_SUFFIXES, ".csv", ".tsv", ".parquet", ".txt", ".gz", ".xlsx", ".arrow")
+FILE_SUFFIXES = (*DATA_SUFFIXES, *COMPRESSED, ".txt", ".xlsx")
+WILDCARD = re.compile(r"[*?]|\[.+\]")
+SHARD_NUMBER = re.compile(r"[-_.]?(?:\d+-of-\d+.*|\d+)$")
 
 
-def load_source(name: str, held_out: bool) -> tuple[str, Iterable[DataRow]]:
-    """Return the source's short name and its rows. A source without rows is an error."""
+class Source(NamedTuple):
+    name: str  # for messages
+    stem: str  # the short name, for metrics and reward.by_source
+    rows: Iterable[DataRow]
+
+
+def load_sources(name: str, held_out: bool) -> list[Source]:
+    """One source, or one for each file that a pattern matches. Having no rows is an error."""
     if name in TASKS:
-        return name, TASKS[name](held_out)
+        return [Source(name, name, TASKS[name](held_out))]
     path = Path(os.path.expanduser(name))
     # os.path returns False where pathlib would raise, for example if the name is too long.
     if os.path.exists(path) and not path.is_dir():
-        return path.stem, read_rows(path)
+        return [Source(name, unpacked_name(path).stem, read_rows(path))]
 
     parts = DATA_SET.fullmatch(name)
     assert parts, "the config allows no empty name"
@@ -31,11 +48,15 @@ def load_source(name: str, held_out: bool) -> tuple[str, Iterable[DataRow]]:
     folder = Path(os.path.expanduser(location))
     if os.path.isdir(folder):
         folder = folder.resolve()
-        return folder.name, _data_set_rows(name, str(folder), subset, split, held_out)
+        return [
+            Source(name, folder.name, data_set_rows(name, str(folder), subset, split, held_out))
+        ]
     if HUB_ID.fullmatch(location) and not _looks_like_file(folder):
-        return location, _data_set_rows(name, location, subset, split, held_out)
-    if os.path.exists(folder):
+        return [Source(name, location, data_set_rows(name, location, subset, split, held_out))]
+    if os.path.exists(folder) or (split and WILDCARD.search(location)):
         raise UserError(f"{name}: a file has no subsets or splits. Name it as {location}.")
+    if not split and WILDCARD.search(name):
+        return _matching(name)
     if "/" in name or path.suffix:
         raise missing_file(path)
     near = did_you_mean(name, [*TASKS, *os.listdir()])
@@ -45,39 +66,25 @@ def load_source(name: str, held_out: bool) -> tuple[str, Iterable[DataRow]]:
     )
 
 
+def _matching(pattern: str) -> list[Source]:
+    """Files whose names differ only in a final number are shards, and share a short name."""
+    matches = map(Path, sorted(glob.glob(os.path.expanduser(pattern), recursive=True)))
+    # `**` also matches the folders on its way. Any other folder is refused when it is read.
+    paths = [path for path in matches if not ("**" in pattern and path.is_dir())]
+    if not paths:
+        raise UserError(
+            f"No file matches {pattern}, seen from {Path.cwd()}. Check the pattern. A slice of a "
+            "folder or a hub data set follows its split, as in NAME@train[:500]."
+        )
+    stems = [unpacked_name(path).stem for path in paths]
+    shared = [SHARD_NUMBER.sub("", stem) for stem in stems]
+    return [
+        Source(str(path), short or path.resolve().parent.name, read_rows(path))
+        for path, short in zip(paths, shared if len(set(shared)) == 1 else stems, strict=True)
+    ]
+
+
 def _looks_like_file(path: Path) -> bool:
     """Tell a path, even a misspelt one, from a hub id like owner/name-v1.5 without the network."""
     has_suffix = get_close_matches(path.suffix.lower(), FILE_SUFFIXES, cutoff=0.75)
     return bool(has_suffix) or os.path.isdir(path.parent)
-
-
-def _data_set_rows(
-    name: str, location: str, subset: str | None, split: str | None, held_out: bool
-) -> Iterable[DataRow]:
-    import datasets
-
-    datasets.disable_progress_bars()
-    try:
-        if any(Path(location, mark).exists() for mark in ("dataset_dict.json", "state.json")):
-            loaded = datasets.load_from_disk(location)
-        else:
-            loaded = datasets.load_dataset(location, subset, split=split)
-    except Exception as error:  # the library passes on its parsers' and its HTTP client's errors
-        cause = f"{error} {error.__cause__ or ''}".strip().rstrip(".")
-        raise UserError(
-            f"The data set {name} cannot be loaded: {cause}. Check the name "
-            "(owner/name:subset@split) and the connection, or name a local file."
-        ) from None
-
-    if isinstance(loaded, dict):
-        wanted = [split] if split else ["validation", "test"] if held_out else ["train"]
-        found = [choice for choice in wanted if choice in loaded]
-        if not found:
-            raise UserError(
-                f"The data set {name} has no {' or '.join(wanted)} split, only "
-                f"{', '.join(loaded)}. Choose one by ending the name with @SPLIT."
-            )
-        loaded = loaded[found[0]]
-    if not len(loaded):
-        raise UserError(f"The data set {name} has no rows. Name another split or data set.")
-    return (row for part in loaded.with_format("arrow").iter(1024) for row in part.to_pylist())

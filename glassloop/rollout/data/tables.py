@@ -1,6 +1,7 @@
 """Parses CSV and TSV as spreadsheets save them. Cells stay text, so `007` is never a number."""
 
 import csv
+import logging
 import re
 import sys
 from collections.abc import Iterator
@@ -12,19 +13,34 @@ from glassloop.errors import LineError
 from glassloop.rollout.data.columns import ANSWER, PROMPT, DataRow
 from glassloop.rollout.data.packed import MAX_ROW, TOO_LARGE
 
+log = logging.getLogger(__name__)
+
 HEADER_WITHIN = 50  # lines
 FAMILIAR = {*PROMPT, *ANSWER, "response"}
 
 
-def table_rows(path: Path, text: str) -> Iterator[DataRow]:
+def table_rows(path: Path, text: str, is_tsv: bool) -> Iterator[DataRow]:
     """The rows below the header. Blank rows are skipped."""
     csv.field_size_limit(sys.maxsize)  # the default of 128 KiB is less than a long prompt
     # Files that were joined by `cat` keep their byte-order marks and repeat their header.
     lines = (match[0].removeprefix("\ufeff") for match in re.finditer(r".+\n?|\n", text))
     head = list(islice(lines, HEADER_WITHIN))
-    delimiter, above, padded = _layout(head, ",\t;|" if path.suffix != ".tsv" else "\t,;|")
+    delimiter, above, padded = _layout(head, "\t,;|" if is_tsv else ",\t;|")
+    stray = _stray_quote(text, delimiter, above)
+    # Many programs write TSV with no quoting at all. In CSV, a quoted line break is more likely.
+    unquoted = bool(stray) and delimiter == "\t"
+    if stray:
+        reading = "as text, and each line as a row" if unquoted else "as the start of a quoted cell"
+        log.warning(
+            f'{path}, line {stray}: a cell starts with a " that does not enclose it on that line. '
+            f"It is read {reading}. If that is wrong, save the file as JSON Lines."
+        )
     reader = csv.reader(
-        chain(head, lines), delimiter=delimiter, skipinitialspace=padded, strict=True
+        chain(head, lines),
+        delimiter=delimiter,
+        skipinitialspace=padded,
+        strict=True,
+        quoting=csv.QUOTE_NONE if unquoted else csv.QUOTE_MINIMAL,
     )
     header, header_cells, line = None, None, 1
     try:
@@ -47,6 +63,22 @@ def table_rows(path: Path, text: str) -> Iterator[DataRow]:
         fix = 'Put double quotes around the whole cell, and write each " inside it as "".'
         cause = f"a quoted cell is not closed properly ({error}). {fix}"
         raise LineError(path, line, cause) from None
+
+
+def _stray_quote(text: str, delimiter: str, above: int) -> int | None:
+    """If each line is a whole row when quotes are ignored, the first line with an odd quote."""
+    mark = re.escape(delimiter)
+    opens_badly = re.compile(rf'(?:^|{mark})"(?!(?:[^"{mark}]|"")*+"(?:{mark}|$))')
+    width, stray = None, None
+    lines = (match[1] for match in re.finditer(r"(.*)\n?", text))
+    for number, line in islice(enumerate(lines, 1), max(above, 0), None):
+        if line.strip():
+            width = width or line.count(delimiter)
+            if not width or line.count(delimiter) != width:
+                return None
+            if not stray and opens_badly.search(line):
+                stray = number
+    return stray
 
 
 def _layout(head: list[str], delimiters: str) -> tuple[str, int, bool]:
