@@ -16,7 +16,7 @@ PROMPT = (
 # `solution` comes last: it is TRL's gold answer, but a worked solution where there is an `answer`.
 ANSWER = (
     "reward_model.ground_truth", "answer", "ground_truth", "final_answer", "expected_answer",
-    "gold", "label", "target", "solution", "answerKey",
+    "gold", "label", "target", "solution", "answerKey", "correct",
 )  # fmt: skip
 COMPLETION = ("completion",)
 CATEGORY = ("category", "type", "subject", "domain", "problem_type")
@@ -32,6 +32,7 @@ _ABSENT = object()
 _QUOTED = r"""(?:'(?:[^'\\\n]|\\.)*+'|"(?:[^"\\\n]|\\.)*+")"""
 # numpy writes a list of texts with no commas, which Python would read as a single text.
 _NUMPY_LIST = re.compile(rf"\[{_QUOTED}(?:\s+{_QUOTED})++\]")
+_NUMPY_ARRAY = re.compile(rf"array\((\[(?:{_QUOTED},?\s*)*+\]),\s*dtype=object\)")
 
 
 def in_metadata(names: Iterable[str]) -> list[str]:
@@ -97,4 +98,4 @@ def from_cell(value: Any) -> Any:
 def _literal(text: str) -> Any:
     if _NUMPY_LIST.fullmatch(text):
         text = f"[{', '.join(re.findall(_QUOTED, text))}]"
-    return ast.literal_eval(text)
+    return ast.literal_eval(_NUMPY_ARRAY.sub(r"\1", text))

@@ -7,7 +7,7 @@ from typing import Any
 
 from glassloop.errors import UserError
 from glassloop.rollout.data.columns import DataRow
-from glassloop.rollout.data.readers import BATCH_ROWS, DATA_SUFFIXES, unpacked_name
+from glassloop.rollout.data.readers import DATA_SUFFIXES, batch_rows, unpacked_name
 
 log = logging.getLogger(__name__)
 
@@ -42,9 +42,7 @@ def data_set_rows(
         loaded = loaded[_default_split(name, list(loaded), held_out)]
     if not len(loaded):
         raise UserError(f"The data set {name} has no rows. Name another split or data set.")
-    return (
-        row for part in loaded.with_format("arrow").iter(BATCH_ROWS) for row in part.to_pylist()
-    )
+    return batch_rows(loaded.with_format("arrow").iter(1024))
 
 
 def _default_split(name: str, splits: list[str], held_out: bool) -> str:

@@ -22,7 +22,7 @@ NOT_ASKING = {
     "rationale", "reasoning", "cot", "thinking", "step", "equation", "formula", "truth", "gold",
     "target", "label", "reward", "rubric", "feedback", "correct", "test", "teacher", "privileged",
     "id", "idx", "index", "type", "name", "title", "source", "url", "file", "tag", "topic", "count",
-    "length", "license", "kwarg", "meta", "metadata", "info", "other", "system",
+    "length", "license", "kwarg", "meta", "metadata", "info", "other", "system", "role",
 }  # fmt: skip
 PROSE = re.compile(r"(?:\S+\s+){4}\S|[\u3040-\u9fff]{10}")  # five words, or as much in Chinese
 
@@ -55,7 +55,8 @@ def _is_missed(words: set[str], cell: Any, shown: str) -> bool:
     if words & NOT_ASKING and "incorrect" not in words:
         return False
     texts = (text for text in _texts(cell) if words & ASKING or PROSE.search(text[:500]))
-    return any(not shows(shown, text) for text in texts)
+    # A text whose first words are in the prompt is another version of the prompt.
+    return any(not shows(shown, text[:40]) for text in texts)
 
 
 def _cells(row: DataRow, skipped: set[str]) -> Iterator[tuple[str, Any]]:
@@ -75,7 +76,7 @@ def _texts(cell: Any) -> Iterator[str]:
     if isinstance(cell, str):
         yield cell
     elif isinstance(cell, dict):
-        yield from _texts([value for key, value in cell.items() if key not in ("role", "label")])
+        yield from _texts([value for key, value in cell.items() if not words_of(key) & NOT_ASKING])
     elif isinstance(cell, list):
         for item in cell[:20]:
             yield from [str(item)] if isinstance(item, int | float) else _texts(item)

@@ -77,9 +77,9 @@ class _File(Sequence[Problem]):
 
         text = config.prompt_format
         self._format = PromptFormat(text, name, rows) if text else None
-        self._prompt_of = (
-            Column([], rows) if text else column("prompt_key", columns.PROMPT, need_prompt)
-        )
+        is_mbpp = need_prompt and "test_list" in rows.columns  # elsewhere `text` may be anything
+        prompts = [*columns.PROMPT, "text"] if is_mbpp else columns.PROMPT
+        self._prompt_of = Column([], rows) if text else column("prompt_key", prompts, need_prompt)
         if self._prompt_of.names[:2] == ["instruction", "input"]:
             raise UserError(
                 f"{name} has both instruction and input. Join them with "
@@ -222,6 +222,7 @@ def _no_column(setting: str, names: Sequence[str], source: str, has: Iterable[st
     return UserError(
         f"{source}: no row has a value for {' or '.join(names)}.{near} Set data.{setting} "
         f"to one of the columns (column.field for a nested one): {', '.join(has)}."
+        + (" Or join several with data.prompt_format." if setting == "prompt_key" else "")
     )
 
 

@@ -3,14 +3,16 @@
 import bz2
 import gzip
 import io
+import json
 import logging
 import lzma
 import re
 import zipfile
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from glassloop.decoding import decode
 from glassloop.errors import LineError, UserError, did_you_mean
@@ -64,6 +66,35 @@ def missing_file(path: Path) -> UserError:
 
 def unpacked_name(path: Path) -> Path:
     return path.with_suffix("") if path.suffix.lower() in COMPRESSED else path
+
+
+def batch_rows(batches: Iterable[Any]) -> Iterator[DataRow]:
+    """The rows of Arrow batches or tables that share one schema."""
+    types = None
+    for batch in batches:
+        if types is None:
+            types = dict(zip(batch.schema.names, batch.schema.types, strict=True))
+            # Asking for maps as dicts slows the conversion of every other column too.
+            maps = "lossy" if "map<" in str(types) else None
+            # The `datasets` library stores a field of mixed types as JSON, so a text gains quotes.
+            is_theirs = b"huggingface" in (batch.schema.metadata or {})
+            encoded = [name for name in types if is_theirs and "arrow.json" in str(types[name])]
+        for row in batch.to_pylist(maps_as_pydicts=maps):
+            for name in encoded:
+                row[name] = _from_json(row[name], types[name])
+            yield row
+
+
+def _from_json(value: Any, kind: Any) -> Any:
+    """Decode each part of the value that the Arrow type `kind` marks as JSON."""
+    if isinstance(value, list):
+        return [_from_json(item, kind.value_type) for item in value]
+    if isinstance(value, dict) and hasattr(kind, "fields"):
+        return {field.name: _from_json(value[field.name], field.type) for field in kind.fields}
+    if isinstance(value, str) and getattr(kind, "extension_name", None) == "arrow.json":
+        with suppress(ValueError):
+            return json.loads(value)
+    return value
 
 
 def _read_bytes(path: Path) -> bytes:
@@ -127,11 +158,7 @@ def _columnar_rows(path: Path, data: bytes, kind: str) -> Iterator[DataRow]:
                 pyarrow.ipc.open_file if data.startswith(b"ARROW1") else pyarrow.ipc.open_stream
             )
             batches = reader(source).read_all().to_batches(BATCH_ROWS)
-        has_maps = None
-        for batch in batches:
-            # Asking for maps as dicts slows the conversion of every other column too.
-            has_maps = "map<" in str(batch.schema.types) if has_maps is None else has_maps
-            yield from batch.to_pylist(maps_as_pydicts="lossy" if has_maps else None)
+        yield from batch_rows(batches)
     except (pyarrow.ArrowException, OSError, ValueError) as error:
         raise UserError(
             f"{path} is not a whole {kind} file: {error} Write or download it again."

@@ -27,8 +27,9 @@ def table_rows(path: Path, text: str, is_tsv: bool) -> Iterator[DataRow]:
     head = list(islice(lines, HEADER_WITHIN))
     delimiter, above, padded = _layout(head, "\t,;|" if is_tsv else ",\t;|")
     stray = _stray_quote(text, delimiter, above)
-    # Many programs write TSV with no quoting at all. In CSV, a quoted line break is more likely.
-    unquoted = bool(stray) and delimiter == "\t"
+    # Many programs write TSV with no quoting at all. A quoted line break is more likely in CSV,
+    # and where a line starts with a tab, as indented code does.
+    unquoted = bool(stray) and delimiter == "\t" and "\n\t" not in text
     if stray:
         reading = "as text, and each line as a row" if unquoted else "as the start of a quoted cell"
         log.warning(

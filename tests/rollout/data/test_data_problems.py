@@ -294,3 +294,51 @@ def test_an_empty_or_broken_data_set_is_the_users_error(datasets, name):
     Path(write("broken/train.jsonl", {"prompt": "Q"})).write_text('{"prompt": "Q"}\n{"pro')
     with pytest.raises(UserError, match=re.escape(f"The data set {name} ")):
         load(name)
+
+
+def prompts_of(name):
+    return "".join(problem.prompt for problem in load(name))
+
+
+def test_a_saved_data_set_honours_slices_or_refuses_them(datasets, caplog):
+    train, hard = (datasets.Dataset.from_dict({"prompt": list(s)}) for s in ("abcdefghij", "xy"))
+    train.save_to_disk("one")
+    datasets.DatasetDict(train=train, hard=hard).save_to_disk("two")
+    assert prompts_of("one@train[:4]") == prompts_of("two@train[:4]") == "abcd"
+    assert prompts_of("two@train[:20%]+hard[-1:]") == "aby"
+    assert prompts_of("one/*.arrow") == "abcdefghij" and not caplog.text
+    assert prompts_of("two") == "abcdefghij" and "and not hard" in caplog.text
+    for name in ("one@test", "two@test[:1]", "two:easy", "two[:4]", "two/*/*.arrow@train[:1]"):
+        with pytest.raises(UserError, match=r"Unknown split|no subsets|follows its split"):
+            load(name)
+
+
+def test_a_folder_names_the_files_that_it_does_not_read(datasets, caplog):
+    for name in ("train.jsonl", "test.jsonl", "hard.jsonl", "train_more.csv", "train_2.jsonl"):
+        write(f"set/{name}", {"prompt": name[0]})
+    assert prompts_of("set") == "tt"
+    assert "are not read: hard.jsonl, train_more.csv." in caplog.text
+
+
+def test_a_folder_keeps_the_values_of_a_column_with_mixed_types(datasets):
+    rows = [
+        {"prompt": [USER], "answer": 7},
+        {"prompt": [USER | {"name": "Ann"}], "answer": "seven"},
+    ]
+    write("set/train.jsonl", *rows)
+    assert [problem.row for problem in load("set")] == rows
+
+
+def test_a_pattern_reads_shards_as_one_source_and_other_files_as_if_listed():
+    for number in (1, 0):
+        write(f"set/part-{number}-of-2.parquet", *[{"prompt": str(number)}] * 2)
+    found = [(p.prompt, p.source, p.category, p.instance_id) for p in load("set/part-*.parquet")]
+    assert found == [(str(n // 2), "part", None, str(n)) for n in range(4)]
+    files = write("set/easy.jsonl", {"prompt": "a"}), write("set/hard.jsonl", {"question": "b"})
+    assert load("**/*.jsonl") == load(*files)
+    with pytest.raises(UserError, match=r"No file matches set/\*\.csv"):
+        load("set/*.csv")
+
+
+def test_a_file_whose_name_looks_like_a_pattern():
+    assert prompts_of(write("a[1].jsonl", {"prompt": "Q"})) == "Q"

@@ -1,7 +1,12 @@
+import bz2
 import csv
+import gzip
 import io
 import json
+import lzma
 import re
+import tarfile
+import zipfile
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -143,7 +148,71 @@ def test_parquet_is_known_by_its_content_and_keeps_nested_columns(tmp_path):
     assert list(read_rows(tmp_path / "rows")) == rows
 
 
+def zipped(*contents):
+    with zipfile.ZipFile(out := io.BytesIO(), "w", zipfile.ZIP_DEFLATED) as archive:
+        for number, content in enumerate(contents):
+            archive.writestr(f"set/{number}", content)
+    return out.getvalue()
+
+
+PACKERS = {
+    "gz": gzip.compress,
+    "bz2": bz2.compress,
+    "xz": lzma.compress,
+    "zst": lambda data: pa.compress(data, "zstd", asbytes=True),
+    "zip": zipped,
+}
+
+
+@pytest.mark.parametrize("suffix", PACKERS)
+def test_a_compressed_file_is_read_whole_or_refused(read, suffix):
+    packed = PACKERS[suffix](as_lines(ROWS).encode())
+    assert read(f"a.jsonl.{suffix}", packed) == read("no_suffix", packed) == ROWS
+    assert read(f"a.tsv.{suffix}", PACKERS[suffix](as_table(ROWS, "\t").encode())) == ROWS
+    for cut in (1, len(packed) // 2):
+        with pytest.raises(UserError, match=r"cannot be unpacked|is an archive"):
+            read(f"a.jsonl.{suffix}", packed[:-cut])
+
+
+@pytest.mark.parametrize("writer", [pa.ipc.new_file, pa.ipc.new_stream])
+def test_arrow_files_and_streams(read, writer):
+    table = pa.Table.from_pylist(ROWS * 20)
+    with writer(out := io.BytesIO(), table.schema) as file:
+        file.write_table(table, 7)
+    assert read("a.arrow", out.getvalue()) == read("rows", out.getvalue()) == ROWS * 20
+    with pytest.raises(UserError, match="not a whole Arrow file"):
+        read("a.arrow", out.getvalue()[:-100])
+
+
+def test_a_parquet_batch_of_the_largest_rows_fits_in_arrows_2_gib(tmp_path):
+    """The whole batch is decoded before its first row comes, which shows in Arrow's memory."""
+    size = 50_000
+    rows = [{"tests": {"input": "x" * size}}] * 200
+    pq.write_table(pa.Table.from_pylist(rows), tmp_path / "a.parquet")
+    before, found = pa.total_allocated_bytes(), read_rows(tmp_path / "a.parquet")
+    first = next(found)
+    assert 0 < (pa.total_allocated_bytes() - before) / size * MAX_ROW < 2**31
+    assert [first, *found] == rows
+
+
+def test_a_tsv_without_quoting_keeps_every_row(read, caplog):
+    questions = ['"Half of 8?', "2 + 3?", 'How long is 5"', '"Hi" has how many letters?']
+    text = "Week 3\nquestion\tanswer\n" + "".join(f"{question}\t4\n" for question in questions)
+    assert [row["question"] for row in read("a.tsv", text)] == questions
+    assert "a.tsv, line 3" in caplog.text
+
+
+@pytest.mark.parametrize(("cell", "delimiter"), [("Yes,\nor no", ","), ("if x:\n\ty()", "\t")])
+def test_a_quoted_cell_whose_lines_could_be_rows_is_kept_with_a_warning(
+    read, caplog, cell, delimiter
+):
+    row = {"prompt": cell, "id": "1"} if delimiter == "," else {"id": "1", "prompt": cell}
+    assert read("a.csv", as_table([row], delimiter)) == [row] and "a.csv, line 2" in caplog.text
+
+
 BROKEN = {
+    "two.zip": (zipped("a", "b"), "archive or a workbook"),
+    "set.tar.gz": (gzip.compress(tarfile.TarInfo("a").tobuf()), "archive or a workbook"),
     "empty.jsonl": ("", "has no rows"),
     "empty.json": ("[]", "has no rows"),
     "blank.csv": ("\n \n", "has no rows"),
