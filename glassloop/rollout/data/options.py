@@ -13,7 +13,7 @@ COLUMNS = (*in_metadata(NAMES), "question.choices")
 # The name of a column or key that holds one option: A, opa, option_a, answerA, choice1, ending0.
 _ONE_OPTION = re.compile(r"(?i)(|op|opt|option|choice|ans|answer|ending)[ _-]?([a-z]|\d\d?)")
 _LABEL = r"[(\[（]?{}\s?[.):\]．）：、]"  # as in "A.", "(A)" and "a )"
-_ANY_LABEL = re.compile(r"(?<![A-Za-z])[A-Za-z](?:\s?[.):\]．）：、*\"'-]|\t)")
+_ANY_LABEL = re.compile(r"(?<![A-Za-z])[A-Za-z](?:\s?[.):\]．）：、\"']|\*\*| - |\t)")
 
 
 def options_of(row: DataRow) -> list[str]:
@@ -60,9 +60,11 @@ def lettered(options: list[str]) -> str:
 def shows_options(prompt: str, options: list[str]) -> bool:
     """Whether each option follows a letter in the prompt. Spaces and punctuation may differ."""
     reach = 3 * max(map(len, options)) + 20
-    labelled = [_letters(prompt[m.end() : m.end() + reach]) for m in _ANY_LABEL.finditer(prompt)]
-    return len(labelled) >= len(options) and all(
-        any(text.startswith(option) for text in labelled) for option in map(_letters, options)
+    wanted = set(LETTERS[: len(options)])
+    labels = [match for match in _ANY_LABEL.finditer(prompt) if match[0][0].upper() in wanted]
+    texts = [_letters(prompt[label.end() : label.end() + reach]) for label in labels]
+    return {label[0][0].upper() for label in labels} == wanted and all(
+        any(text.startswith(option) for text in texts) for option in map(_letters, options)
     )
 
 

@@ -99,6 +99,7 @@ def test_what_only_resembles_options_or_their_letters(row, options):
         ("Which?\nA: 1\nB: 2", True),
         (r"Which? $\textbf{(A) }1 \qquad \textbf{(B) }2$", True),
         ("Which? a) 2 b) 1", True),
+        ("If a-1 = b-2 and f(x) 1, g(y) 2, what is b - a?", False),
         ("Is 1 + 1 equal to 1 or 2?", False),
         ("A. Tin melts. B. Neon glows. How many are true?", False),
     ],
