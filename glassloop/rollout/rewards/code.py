@@ -4,15 +4,16 @@ import json
 import math
 import secrets
 from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
+from glassloop.rollout.rewards import harness
 from glassloop.rollout.rewards.code_blocks import find_program
-from glassloop.rollout.rewards.code_tests import Tests, read_tests
+from glassloop.rollout.rewards.code_names import missing_imports, sort_names
+from glassloop.rollout.rewards.code_tests import Tests, parsed, read_tests
+from glassloop.rollout.rewards.harness.main import HEADER_BYTES
 from glassloop.rollout.sandbox import Sandbox
 from glassloop.text import shortened
 
-HARNESS = Path(__file__).with_name("code_harness.py").read_text()
 NO_PROGRAM = "No program was found. Give the solution in a ```python block."
 
 
@@ -38,11 +39,9 @@ def _failures(program: str, tests: Tests, sandbox: Sandbox) -> list[Any]:
     """For each test that was reached, the feedback on its failure, or None if it passed."""
     # Each report starts with this secret mark, so a program cannot pass by exiting or printing.
     mark = secrets.token_hex(16)
-    job = {"kind": tests.kind, "cases": tests.cases, "function": tests.function}
-    job |= {"stub": tests.stub, "program": program, "mark": mark}
     # Neither the reports nor a long right answer may use up the output limit.
     spare = 1500 * len(tests.cases) + 2 * len(json.dumps(tests.expected, default=repr))
-    result = sandbox.run(HARNESS, json.dumps(job, default=repr), spare_bytes=spare)
+    result = sandbox.run(harness.source(), _job(program, tests, mark), spare_bytes=spare)
     printed, *parts = result.stdout.split(mark)
     failures = []
     for number, part in enumerate(parts[: len(tests.cases)]):
@@ -51,7 +50,10 @@ def _failures(program: str, tests: Tests, sandbox: Sandbox) -> list[Any]:
             report = json.loads(line)
         except ValueError:  # a limit has cut the report off
             break
-        failure = report.get("error") or _difference(tests, number, report.get("found", printed))
+        if "error" in report:
+            failure = report["error"] or "The test failed."
+        else:
+            failure = _difference(tests, number, report.get("found", printed))
         failures.append(failure and _given(tests, number) + failure)
         printed = following
     if len(failures) < len(tests.cases):
@@ -59,6 +61,19 @@ def _failures(program: str, tests: Tests, sandbox: Sandbox) -> list[Any]:
         stderr = shortened(result.stderr.strip(), 600)
         failures.append(_given(tests, len(failures)) + f"{ending}\n{stderr}".strip())
     return failures
+
+
+def _job(program: str, tests: Tests, mark: str) -> str:
+    """The harness's input: first what the program's process may know, and then the tests."""
+    imports = missing_imports(parsed(program)) | missing_imports(parsed("\n".join(tests.preamble)))
+    setup: dict[str, Any] = {"kind": tests.kind, "preamble": tests.preamble, "program": program}
+    job: dict[str, Any] = {"cases": tests.cases, "function": tests.function, "mark": mark}
+    if tests.kind == "asserts":
+        setup["own"], job["optional"], job["imports"] = sort_names(
+            "\n".join(tests.cases), "\n".join(tests.preamble), tests.function
+        )
+    first = json.dumps(setup | {"imports": imports})
+    return f"{len(first):{HEADER_BYTES}}{first}{json.dumps(job, default=repr)}"
 
 
 def _difference(tests: Tests, number: int, found: str) -> str | None:

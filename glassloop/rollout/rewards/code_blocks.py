@@ -14,7 +14,7 @@ _READS_INPUT = re.compile(r"\binput\(|\bstdin\b|\b(?:open|read)\(0")
 def find_program(response: str, tests: Tests) -> str | None:
     """The last Python block that defines what the tests call or reads input, or else the last."""
     text = without_thinking(response)
-    called = {tests.function}
+    called = set(re.findall(r"\w+", tests.function or ""))
     if tests.kind == "asserts":
         called |= set(re.findall(r"\b(\w+)\(", "\n".join(tests.cases)))
 

@@ -25,13 +25,14 @@ class Tests:
     cases: list[Any]  # for each test: its source, the function's arguments, or the input text
     expected: list[Any] = field(default_factory=list)  # these never enter the sandbox
     function: str | None = None
-    stub: str = ""  # HumanEval's prompt: imports, helpers and the function's signature
+    stub: str = ""  # HumanEval's prompt, which ends with the function's signature
+    preamble: list[str] = field(default_factory=list)  # statements for both program and tests
 
 
 def read_tests(answer: Any, row: dict[str, Any]) -> Tests:
     """Raises ValueError, with the reason, unless the row has tests that can run and can fail."""
     tests = _first(row, COLUMNS) or from_cell(answer)
-    function = _first(row, FUNCTION)
+    function = str(_first(row, FUNCTION) or "") or None
     if not tests:
         raise ValueError("it has none")
     if isinstance(tests, dict):
@@ -46,13 +47,14 @@ def read_tests(answer: Any, row: dict[str, Any]) -> Tests:
         pairs = [_pair(test) for test in tests]
     else:
         parts = [*(_first(row, [name]) or "" for name in SETUP), tests]
-        cases = _asserts("\n".join(map(_lines, parts)), function)
-        stub = str(row.get("prompt"))
-        is_stub = f"def {function}(" in stub and parsed(stub)
-        return Tests("asserts", cases, function=function, stub=stub if is_stub else "")
+        classes, cases = _asserts("\n".join(map(_lines, parts)), function)
+        preamble, prompt = _preamble(row, function), str(row.get("prompt"))
+        stub = prompt if preamble and f"def {function}(" in prompt else ""
+        return Tests("asserts", cases, function=function, stub=stub, preamble=preamble + classes)
     if function:
         arguments, results = zip(*(_call(*pair) for pair in pairs), strict=True)
-        return Tests("calls", list(arguments), list(results), str(function))
+        preamble = _preamble(row, function)
+        return Tests("calls", list(arguments), list(results), str(function), preamble=preamble)
     return Tests("stdin", [_lines(given) for given, _ in pairs], [_lines(out) for _, out in pairs])
 
 
@@ -60,6 +62,35 @@ def parsed(source: str) -> ast.Module | None:
     with suppress(*UNPARSABLE), warnings.catch_warnings(action="ignore"):
         return ast.parse(source)
     return None
+
+
+def _preamble(row: dict[str, Any], function: str | None) -> list[str]:
+    """The statements of a `prompt` that is Python, with imports and helpers for the function."""
+    prompt = row.get("prompt")
+    tree = parsed(prompt) if function and isinstance(prompt, str) else None
+    kinds = ast.Import | ast.ImportFrom | ast.FunctionDef | ast.ClassDef
+    is_code = tree and any(isinstance(statement, kinds) for statement in tree.body)
+    return [ast.unparse(statement) for statement in tree.body] if tree and is_code else []
+
+
+def _take_node_classes(tree: ast.Module) -> list[str]:
+    """Remove and return the classes, such as `ListNode`, that open the tests and only hold data.
+
+    The program may use them too. The imports before them come along.
+    """
+    taken: list[str] = []
+    imports: list[str] = []
+    for statement in list(tree.body):
+        if isinstance(statement, ast.Import | ast.ImportFrom):
+            imports += [] if "solution" in (text := ast.unparse(statement)) else [text]
+        elif isinstance(statement, ast.ClassDef) and not statement.bases:
+            methods = [n.name for n in statement.body if isinstance(n, ast.FunctionDef)]
+            if all(name.startswith("__") for name in methods):
+                taken, imports = [*taken, *imports, ast.unparse(statement)], []
+                tree.body.remove(statement)
+        elif not isinstance(statement, ast.FunctionDef | ast.Expr):
+            break
+    return taken
 
 
 def _first(fields: dict[str, Any], names: Sequence[str]) -> Any:
@@ -91,8 +122,8 @@ def _call(given: Any, result: Any) -> tuple[list[Any], Any]:
     return list(given) if isinstance(given, list | tuple) else [given], result
 
 
-def _asserts(source: str, function: str | None) -> list[str]:
-    """Split the source into tests: each statement that checks something, with those before it."""
+def _asserts(source: str, function: str | None) -> tuple[list[str], list[str]]:
+    """The node classes, and the tests: each statement that checks something, with those before."""
     if not (tree := parsed(source)):
         raise ValueError("they are neither valid Python nor valid JSON")
     nodes = list(ast.walk(tree))
@@ -104,7 +135,7 @@ def _asserts(source: str, function: str | None) -> list[str]:
     used = {node.id for node in nodes if isinstance(node, ast.Name)}
     checkers: set[str] = set()  # the functions that assert
     cases: list[str] = []
-    pending, calls = "", []
+    classes, pending, calls = _take_node_classes(tree), "", []
     for statement in tree.body:
         pending += ast.unparse(statement) + "\n"
         if isinstance(statement, ast.ClassDef | ast.AsyncFunctionDef) or not any(
@@ -128,4 +159,4 @@ def _asserts(source: str, function: str | None) -> list[str]:
         cases[-1] += pending
     else:
         raise ValueError("they run no assert")
-    return cases
+    return classes, cases

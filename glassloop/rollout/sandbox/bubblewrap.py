@@ -52,6 +52,7 @@ def _mounts() -> list[str]:
     # The loader has neither its cache in /etc nor a real /proc to find the libraries with.
     search_path = ":".join(dict.fromkeys(map(os.path.dirname, libraries)))
     words += ["--setenv", "LD_LIBRARY_PATH", search_path, "--dir", "/proc/self"]
+    words += ["--symlink", "/tmp/.stdin", "/dev/stdin"]  # the `code` reward puts each input there
     return [*words, "--symlink", PYTHON, "/proc/self/exe"]
 
 
