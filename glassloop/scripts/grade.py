@@ -11,7 +11,7 @@ from glassloop.configs.schema import RewardConfig, SandboxConfig
 from glassloop.errors import UserError, did_you_mean
 from glassloop.rollout.data.columns import ANSWER, Column, DataRow, find_field
 from glassloop.rollout.data.readers import read_rows
-from glassloop.rollout.rewards.gold import READERS
+from glassloop.rollout.rewards.gold import NEED_ANSWER
 from glassloop.rollout.rewards.grader import Grader
 from glassloop.text import printable
 from glassloop.trajectory import Grade, Problem
@@ -38,7 +38,7 @@ def run(args: argparse.Namespace) -> None:
     rows = list(read_rows(args.file))
     responses = _column(rows, args.response_key, "--response-key")
     # The `code` reward and users' own rewards may need no gold answer.
-    needed = args.reward in READERS or args.answer_key != "answer"
+    needed = args.reward in NEED_ANSWER or args.answer_key != "answer"
     answers = _column(rows, args.answer_key, "--answer-key", needed)
     config = RewardConfig(
         name=args.reward, timeout_s=args.timeout, correct_threshold=args.threshold
@@ -46,13 +46,16 @@ def run(args: argparse.Namespace) -> None:
     sandbox = SandboxConfig(timeout_s=args.code_timeout, allow_unisolated=args.allow_unisolated)
     if args.reward == "code" and args.answer_key == "answer":  # verl keeps tests as the answer
         answers = list(map(Column(ANSWER, rows), rows))
+    problems = [
+        Problem(str(i), args.file.stem, None, "", answer, row)
+        for i, (row, answer) in enumerate(zip(rows, answers, strict=True))
+    ]
     grades = []
     with Grader(config, sandbox) as grader:
+        grader.survey(problems)
         futures = [
-            grader.submit(Problem(str(i), args.file.stem, None, "", answer, row), str(response))
-            if isinstance(response, str | int | float)
-            else None
-            for i, (row, response, answer) in enumerate(zip(rows, responses, answers, strict=True))
+            grader.submit(problem, str(text)) if isinstance(text, str | int | float) else None
+            for problem, text in zip(problems, responses, strict=True)
         ]
         for future in futures:
             grades.append(future.result() if future else Grade(error="no response text"))
@@ -76,14 +79,16 @@ def _record(grade: Grade) -> dict[str, Any]:
     if grade.feedback is not None:
         record["feedback"] = grade.feedback
     if grade.error:
-        record |= {"error": grade.error, "timed_out": grade.timed_out}
+        record["error"] = grade.error
+    if grade.error or grade.timed_out:
+        record["timed_out"] = grade.timed_out
     return record | {name: value for name, value in grade.extras.items() if name not in record}
 
 
 def _summary(grades: list[Grade]) -> str:
     scores = [grade.score for grade in grades if grade.score is not None]
     failures = [(i, grade) for i, grade in enumerate(grades, 1) if grade.error]
-    timeouts = sum(grade.timed_out for grade in grades)
+    timeouts = sum(grade.timed_out for _, grade in failures)
     correct = sum(bool(grade.correct) for grade in grades)
     text = (
         f"{len(grades)} rows: {correct} correct, {len(scores) - correct} wrong, "

@@ -53,7 +53,7 @@ def _dry_run(config: Config) -> None:
         if task.grader is None:
             return
         for problem in task.train.first_of_each_source():
-            grade = task.grader.submit(problem, str(problem.answer)).result()
+            grade = task.grader.submit(problem, task.grader.own_response(problem)).result()
             if grade.error:
                 raise UserError(
                     f"The reward fails on row {problem.instance_id} of {problem.source}, given its "

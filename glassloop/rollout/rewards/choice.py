@@ -1,11 +1,20 @@
 """The `choice` reward: 1 if the response picks the right option by its letter, A to J."""
 
 import re
+from collections import Counter
+from collections.abc import Iterable
 from typing import Any
 
-from glassloop.rollout.rewards.extract import stated_answers, undecorated
+from glassloop.rollout.data.columns import find_field, from_cell
+from glassloop.rollout.data.options import COLUMNS, options_of
+from glassloop.rollout.rewards.extract import gold_entries, gold_text, stated_answers, undecorated
 from glassloop.rollout.rewards.grades import binary_result
+from glassloop.rollout.rewards.hedges import is_denied, other_offers
 from glassloop.rollout.thinking import without_thinking
+
+LETTERS = "ABCDEFGHIJ"
+# The ways in which a gold answer can name an option. If several fit, the earlier one is taken.
+READINGS = ("its label", "its letter", "an index from 0", "its text", "an index from 1")
 
 # If words follow a letter, it must be a capital, and neither the article `A` nor the pronoun `I`.
 _LETTER = (
@@ -26,23 +35,99 @@ _IN_PROSE = re.compile(
     r"|\b([A-J])\)? is (?:the )?(?:correct|right|best|answer)"
     r"|\b(?i:therefore|so|thus|hence|think),? ([A-J])$"
 )
+_IS_NOT = re.compile(r"\)? (?:(?:is|does|can|could|would|will)(?: ?not|n['’]t)|can['’]t)\b")
+_SPACES = re.compile(r"(?:\\q?quad|\\[,; ]|[ ~])+")
 
 
 def choice_reward(response: str, answer: Any, row: dict[str, Any] | None = None) -> dict[str, Any]:
-    gold, found = choice_gold(answer), final_letter(without_thinking(response))
+    gold, found = choice_gold(answer, row or {}), final_letter(without_thinking(response))
     return binary_result(found == gold, found)
 
 
-def choice_gold(answer: Any) -> str:
-    if isinstance(answer, str) and (letter := final_letter(answer)):
+def choice_gold(answer: Any, row: dict[str, Any], reading: str | None = None) -> str:
+    """The right option's letter. `reading` is how the row's source names its options, if known."""
+    letters = _readings(answer, row)
+    if letter := letters.get("its label") or letters.get(reading or ""):
         return letter
-    raise ValueError("it needs the letter of one option, A to J")
+    if reading and _index(answer) is not None:
+        raise ValueError(f"the source's other rows name an option by {reading}, which this is not")
+    if own := best_readings([(answer, row)]):
+        return letters[own[0]]
+    if letters:
+        raise ValueError("nothing tells whether it counts the options from 0 or from 1")
+    raise ValueError(
+        "it needs the letter of one option, A to J; or, if a column holds the options, "
+        "the index or the text of one"
+    )
+
+
+def best_readings(golds: Iterable[tuple[Any, dict[str, Any]]]) -> list[str]:
+    """The readings that fit the most of a source's gold answers and rows, the likeliest first.
+
+    An integer counts from 0 by convention. Digits in a text have no convention, so the list is
+    empty if only the two ways of counting fit them, and equally well.
+    """
+    fits: Counter[str] = Counter()
+    has_text = False
+    for answer, row in golds:
+        fits.update(letters := list(_readings(answer, row)))
+        has_text |= bool(letters) and isinstance(gold_entries(answer)[0], str)
+    best = [name for name in READINGS if fits[name] == max(fits.values(), default=None)]
+    if has_text and best[:1] == ["an index from 0"] and len(best) > 1:
+        return ["its text", best[0]] if "its text" in best else []
+    return best
+
+
+def _readings(answer: Any, row: dict[str, Any]) -> dict[str, str]:
+    """The letter that a gold answer stands for, by each reading that fits it."""
+    entries, options = gold_entries(answer), options_of(row)
+    if len(entries) != 1:
+        return {}
+    text, index = gold_text(entries[0]).strip(), _index(answer)
+    places = {"its label": _place(text, _labels(row)), "its text": _place(text, options)}
+    if index is not None:
+        places |= {"an index from 0": index, "an index from 1": index - 1}
+    known = dict(enumerate(LETTERS[: len(options)]))
+    letters = {name: known[place] for name, place in places.items() if place in known}
+    # The option `B vitamins` is not the letter B.
+    if ("its text" not in letters or len(text) == 1) and (letter := final_letter(text)):
+        letters["its letter"] = letter
+    return letters
+
+
+def _index(answer: Any) -> int | None:
+    text = " ".join(map(gold_text, gold_entries(answer)))
+    return int(float(text)) if re.fullmatch(r"\s*\d\d?(\.0)?\s*", text) else None
+
+
+def _labels(row: dict[str, Any]) -> list[str]:
+    """The numbers that the row gives its options, as ARC's `1` to `4`."""
+    for cell in (from_cell(find_field(row, name)) for name in COLUMNS):
+        if isinstance(cell, dict):
+            cell = cell["label"] if isinstance(cell.get("label"), list) else list(cell)
+        elif isinstance(cell, list):
+            cell = [item.get("label") for item in cell if isinstance(item, dict)]
+        else:
+            continue
+        return sorted((str(label) for label in cell if str(label).isdecimal()), key=int)
+    return []
+
+
+def _place(text: str, names: list[str]) -> int | None:
+    """Where the text is among the names, if it is there exactly once."""
+    for fold in (str.strip, lambda name: name.strip().casefold()):
+        if places := [i for i, name in enumerate(names) if text and fold(name) == fold(text)]:
+            return places[0] if len(places) == 1 else None
+    return None
 
 
 def final_letter(text: str) -> str | None:
     """The option that the text picks in the end. None if it picks none, or several."""
     if stated := stated_answers(text, letters=True):
-        letters = {x for answer in stated.answers for x in _letters(undecorated(answer))}
+        answers = [_SPACES.sub(" ", undecorated(answer)) for answer in stated.answers]
+        if any(map(_lists_options, answers)):
+            return None
+        letters = {letter for answer in answers for letter in _letters(answer)}
     else:
         text = undecorated(text)
         last_line = text.rpartition("\n")[2]
@@ -62,7 +147,7 @@ def _letters(text: str) -> set[str]:
 
 def _leading(text: str) -> set[str]:
     match = _LEADING.match(text)
-    if not match or re.match(r"\)? is (?:not|wrong|incorrect)", text[match.end() :]):
+    if not match or is_denied(text, *match.span(1)) or _IS_NOT.match(text, match.end()):
         return set()
     return _with_further(text, match)
 
@@ -71,12 +156,15 @@ def _in_prose(text: str) -> set[str]:
     sentence = re.split(r"[.!?]\s+", text)[-1]
     if re.search(r"\b(?:not|wrong|incorrect)\b|n't", sentence):
         return set()
-    return {x for match in _IN_PROSE.finditer(sentence) for x in _with_further(sentence, match)}
+    matches = list(_IN_PROSE.finditer(sentence))
+    kept = [m for m in matches if not is_denied(sentence, *m.span(m.lastindex or 0))]
+    return {x for match in kept for x in _with_further(sentence, match)}
 
 
 def _with_further(text: str, match: re.Match[str]) -> set[str]:
     further = _FURTHER.match(text, match.end())
-    return {letter.upper() for m in (match, further) if m for letter in m.groups() if letter}
+    letters = {letter.upper() for m in (match, further) if m for letter in m.groups() if letter}
+    return letters | {x for x in other_offers(text, match.end()) if x in LETTERS}
 
 
 def _lists_options(text: str) -> bool:

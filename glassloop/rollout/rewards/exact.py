@@ -4,24 +4,40 @@ import re
 import unicodedata
 from typing import Any
 
-from glassloop.rollout.rewards.extract import first_sentence, gold_text, stated_answers, undecorated
+from glassloop.rollout.rewards.extract import (
+    first_sentence,
+    gold_entries,
+    gold_text,
+    stated_answers,
+    undecorated,
+)
 from glassloop.rollout.rewards.grades import binary_result
-from glassloop.rollout.rewards.notation import final_math, read_number
+from glassloop.rollout.rewards.notation import (
+    final_math,
+    read_number,
+    split_clock,
+    with_decimal_point,
+)
 from glassloop.rollout.thinking import without_thinking
 
 
 def exact_reward(response: str, answer: Any, row: dict[str, Any] | None = None) -> dict[str, Any]:
-    gold, response = exact_gold(answer), without_thinking(response)
+    golds, response = exact_gold(answer), without_thinking(response)
     found = _final_text(response)
-    if found != gold and read_number(gold):  # a number may come in a sentence, or with a unit
-        found = _normal_form(final_math(response) or "") or found
-    return binary_result(found == gold, found or None)
+    # A number may come in a sentence, or with a unit.
+    if found not in golds and any(map(read_number, golds)):
+        number = _normal_form(split_clock(final_math(response) or "")[0])
+        found = number if number in golds or (all(map(read_number, golds)) and number) else found
+    return binary_result(found in golds, found or None)
 
 
-def exact_gold(answer: Any) -> str:
-    if gold := _final_text(gold_text(answer)):
-        return gold
-    raise ValueError("it needs one text or number")
+def exact_gold(answer: Any) -> list[str]:
+    """The texts that are right. The entries of a list are other names for the same answer."""
+    golds = [_final_text(gold_text(entry)) for entry in [*gold_entries(answer), answer]]
+    golds += [_normal_form(number) for gold in golds if (number := with_decimal_point(gold))]
+    if not any(golds):
+        raise ValueError("it needs a text or number, or a list of them")
+    return list(filter(None, dict.fromkeys(golds)))
 
 
 def _final_text(text: str) -> str:

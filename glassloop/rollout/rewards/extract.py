@@ -5,6 +5,9 @@ from collections.abc import Iterator
 from decimal import Decimal
 from typing import Any, NamedTuple
 
+from glassloop.rollout.data.columns import from_cell
+from glassloop.rollout.rewards.hedges import earlier_offers, holds_denial, is_denied, other_offers
+
 _BOX = re.compile(r"\\(?:boxed|fbox|framebox)(?:\s*\{|\s+([^\s$]+))")
 _TAG = re.compile(r"<answer>((?:(?!<answer>).)*?)(?:</answer>|\Z)", re.I | re.S)
 # `####` and `A:` mark an answer on the last line, or before a bare number. Others are headings.
@@ -24,8 +27,9 @@ _CONNECTOR = re.compile(
     r"|it|is|could|might|be|the|final|alternatively)\b)*",
     re.I,
 )
-# A second answer after a box, as in `\boxed{18} or 19`.
-_ALTERNATIVE = re.compile(r"(?:\\[)\]]|[\s$,(])*or (?:maybe )?\$?(-?[\d.]*\d|[A-J])[$).]*$", re.M)
+_BARE = re.compile(r"[*$(]*(-?[\d,./]*\d|[A-J])[*$)]*(?:\.|$)(?!\d)")
+# The number or letter that an answer opens with.
+_OPENING = re.compile(r"(?:\\\(|[*$(])*(?:-?[\d,./]*\d|[A-J]\b)")
 _WRAPPER = re.compile(r"\\(?:text(?:bf|it|rm|normal)?|math(?:bf|rm|it)|mbox)\s*\{([^{}]*)\}")
 
 
@@ -40,6 +44,18 @@ class Stated(NamedTuple):
     boxed: bool = False  # a box holds the answer alone; other marks may hold a sentence
 
 
+def gold_entries(answer: Any) -> list[Any]:
+    """The entries of a gold answer that is a list, also as JSON text; or else the answer alone."""
+    value = from_cell(answer)
+    if isinstance(value, dict) and "target" in value:  # verl's layout for question answering
+        return gold_entries(value["target"])
+    if not isinstance(value, list | tuple):
+        return [answer]
+    # As text, `[1, 2]` is an interval or a vector. Only quoted entries make it a list.
+    is_list = not isinstance(answer, str) or (value and all(isinstance(x, str) for x in value))
+    return list(value) if is_list else [answer]
+
+
 def gold_text(answer: Any) -> str:
     """A gold answer as text; empty unless it is text or a finite number."""
     if isinstance(answer, str):
@@ -49,12 +65,16 @@ def gold_text(answer: Any) -> str:
 
 
 def stated_answers(text: str, letters: bool = False) -> Stated | None:
-    """The last marked answer; None if there is no mark. With `letters`, `A:` is an option."""
+    """The last marked answer; None if there is no mark. With `letters`, `A:` is an option.
+
+    An answer that the text goes on to deny gives an empty list.
+    """
     # A stop text may have cut the closing tag off, so an open tag counts if none is closed.
     closed = re.match(r"(?is).*</answer>", text)
     if tags := [Span(*m.span(), m[1]) for m in _TAG.finditer(closed[0] if closed else text)]:
         content = "\n".join(dict.fromkeys(_last_answers(text, tags)))
-        return stated_answers(content, letters) or Stated([content.strip()])
+        stated = stated_answers(content, letters) or Stated([content.strip()])
+        return _in_context(text, tags[-1], stated, letters)
     boxes = list(_boxes(text))
     lines = [
         Span(m.start(), m.start("text") + len(first_sentence(m["text"])), m["text"].strip())
@@ -64,18 +84,30 @@ def stated_answers(text: str, letters: bool = False) -> Stated | None:
     ]
     lines.sort()
     # Remarks often follow a box, so a later mark replaces it only with a bare number or letter.
-    if boxes and not (
-        lines
-        and lines[-1].start >= boxes[-1].end
-        and re.fullmatch(r"[*$(]*(-?[\d,./]*\d|[A-J])[*$).]*", lines[-1].text)
-    ):
-        other = _ALTERNATIVE.match(text, boxes[-1].end)
-        return Stated(_last_answers(text, boxes) + ([other[1]] if other else []), boxed=True)
+    if boxes and not (lines and lines[-1].start >= boxes[-1].end and _BARE.match(lines[-1].text)):
+        if not letters and holds_denial(undecorated(boxes[-1].text)):
+            return Stated([])
+        return _in_context(text, boxes[-1], Stated(_last_answers(text, boxes), True), letters)
     if not lines:
         return None
     # If a sentence follows an earlier mark, it is a step of the solution and not another answer.
     rivals = [line for line in lines[:-1] if " " not in first_sentence(line.text)]
-    return Stated(_last_answers(text, [*rivals, lines[-1]]))
+    last, stated = lines[-1], Stated(_last_answers(text, [*rivals, lines[-1]]))
+    opening = _OPENING.match(text, text.index(last.text, last.start))
+    return _in_context(text, last._replace(end=opening.end()) if opening else last, stated, letters)
+
+
+def _in_context(text: str, span: Span, stated: Stated, letters: bool) -> Stated:
+    """Drop the answers if the words around the last one deny it, and add any that they offer."""
+    if is_denied(text, span.start, span.end):
+        return Stated([])
+    unit = re.search(r"\\(?:text|mbox|mathrm)\{([^{}]*)\}$", span.text)
+    offers = other_offers(text, span.end, unit[1] if unit else "")
+    offers += earlier_offers(text, span.start)
+    # A letter is an alternative only to a letter, and a number only to a number.
+    lettered = letters or undecorated(span.text).strip("()").isalpha()
+    offers = [x for x in offers if undecorated(x).strip("()").isalpha() == lettered]
+    return stated._replace(answers=stated.answers + offers)
 
 
 def first_sentence(text: str) -> str:

@@ -5,24 +5,35 @@ import math
 import os
 import sys
 import threading
+import time
 from collections.abc import Sequence
 from concurrent.futures import Future
 from contextlib import AbstractContextManager
+from dataclasses import replace
 from functools import partial
 from queue import SimpleQueue
 from typing import Any
 
 from glassloop.configs.schema import RewardConfig, SandboxConfig
 from glassloop.errors import UserError, did_you_mean
-from glassloop.rollout.rewards.gold import check_gold
-from glassloop.rollout.rewards.grades import with_threshold
+from glassloop.rollout.rewards.gold import (
+    UnreadableGold,
+    check_gold,
+    choice_readings,
+    doubts,
+    own_response,
+    read_gold,
+)
+from glassloop.rollout.rewards.grades import binary_result, combine, to_grade, with_threshold
 from glassloop.rollout.rewards.process import RewardProcess
-from glassloop.rollout.sandbox.runner import START_LIMIT_S, Sandbox, share_of_cores
+from glassloop.rollout.rewards.worker import BUILT_IN
+from glassloop.rollout.sandbox.runner import START_LIMIT_S, Sandbox, SandboxError, share_of_cores
 from glassloop.trajectory import Grade, Problem
 
 log = logging.getLogger(__name__)
 
 CLOSED = Grade(error="the grader was closed")
+SANDBOX_FAULT = f"raised {SandboxError.__name__}:"
 
 
 class Grader(AbstractContextManager["Grader"]):
@@ -40,6 +51,8 @@ class Grader(AbstractContextManager["Grader"]):
         self._jobs: SimpleQueue[tuple[Future[Grade], Problem, str] | None] = SimpleQueue()
         self._lock = threading.Lock()  # nothing is queued or started once `_closed` is set
         self._closed = False
+        self._readings: dict[str, str] = {}  # how each source's gold answers name an option
+        self._warned: set[str] = set()
         self._processes: list[RewardProcess] = []
         self._threads: list[threading.Thread] = []
         try:
@@ -63,12 +76,13 @@ class Grader(AbstractContextManager["Grader"]):
                     f"reward.by_source names {key!r}, but no row has that source."
                     f"{did_you_mean(key, sources)} Use one of: {', '.join(sources)}."
                 )
+        self.survey(problems)
         unreadable: list[UserError] = []
         for problem in problems:
             weights = self._weights_for(problem)
             try:
                 for name in weights:
-                    check_gold(name, problem)
+                    check_gold(name, problem, self._readings.get(problem.source))
             except UserError as error:
                 unreadable.append(error)
             if len(unreadable) > self._config.max_unreadable_answers:
@@ -76,6 +90,20 @@ class Grader(AbstractContextManager["Grader"]):
                 raise UserError(f"{unreadable[0]} {advice}")
         if unreadable:
             log.warning(f"{len(unreadable)} rows will count as reward errors. {unreadable[0]}")
+
+    def survey(self, problems: Sequence[Problem]) -> None:
+        """Learn from all of a source's gold answers how they are written. `check` calls this."""
+        graded = {name: [p for p in problems if name in self._weights_for(p)] for name in BUILT_IN}
+        self._readings |= choice_readings(graded["choice"])
+        for name, theirs in graded.items():
+            for doubt in doubts(name, theirs):
+                log.warning(doubt)
+
+    def own_response(self, problem: Problem) -> str:
+        """A row's gold answer, written as a response would give it."""
+        weights = self._weights_for(problem)
+        name = max(weights, key=lambda name: (name in BUILT_IN, weights[name]))
+        return own_response(name, problem, self._readings.get(problem.source))
 
     def submit(self, problem: Problem, response: str) -> Future[Grade]:
         """Queue a response, from any thread. A failure arrives as a Grade with an error."""
@@ -121,20 +149,63 @@ class Grader(AbstractContextManager["Grader"]):
             future.set_result(CLOSED if self._closed and grade.error else grade)
 
     def _grade(self, slot: int, problem: Problem, response: str) -> Grade:
+        weights, parts = self._weights_for(problem), {}
+        arguments = {"response": response, "answer": problem.answer, "row": problem.row}
+        spent_s = 0.0  # users' rewards share one deadline, which the built-ins cannot use up
+        for name in weights:
+            if not (process := self._running(slot)):
+                return CLOSED
+            if name in BUILT_IN:
+                parts[name] = self._built_in(process, name, problem, arguments)
+            else:
+                start, limits = time.monotonic(), self._limits(name)
+                parts[name] = process.grade((name, arguments), *limits, spent_s)
+                spent_s += time.monotonic() - start
+            if parts[name].error and process.worker.poll() is not None:
+                return parts[name]
+        return with_threshold(combine(parts, weights), self._config.correct_threshold)
+
+    def _running(self, slot: int) -> RewardProcess | None:
+        """The slot's worker, replaced if it has ended. None once the grader is closed."""
         if self._processes[slot].worker.poll() is not None:
             with self._lock:
                 if self._closed:
-                    return CLOSED
+                    return None
                 self._processes[slot].close()
                 self._processes[slot] = self._launch()
-        arguments = {"response": response, "answer": problem.answer, "row": problem.row}
-        weights, timeout_s = self._weights_for(problem), self._config.timeout_s
-        memory_mb = self._config.memory_mb or math.inf
-        if "code" in weights:  # a slow program is a wrong answer, so the sandbox must stop it first
-            memory_mb += self._sandbox.memory_mb
-            timeout_s += START_LIMIT_S + self._sandbox.timeout_s
-        grade = self._processes[slot].grade((weights, arguments), timeout_s, memory_mb)
-        return with_threshold(grade, self._config.correct_threshold)
+        self._processes[slot].wait_until_loaded()
+        return self._processes[slot]
+
+    def _limits(self, name: str) -> tuple[float, float]:
+        """The seconds and the MiB that a reward may take."""
+        timeout_s, memory_mb = self._config.timeout_s, self._config.memory_mb or math.inf
+        if name != "code":
+            return timeout_s, memory_mb
+        # The sandbox must stop a slow program first, since it can tell which test was running.
+        box = self._sandbox
+        return timeout_s + START_LIMIT_S + box.timeout_s, memory_mb + 2 * box.memory_mb
+
+    def _built_in(
+        self, process: RewardProcess, name: str, problem: Problem, arguments: dict[str, Any]
+    ) -> Grade:
+        """A response that makes a built-in reward fail is wrong, or it would escape its penalty."""
+        reading = self._readings.get(problem.source)
+        try:
+            if name == "choice":  # the worker sees one row, which may not tell how it counts
+                letter = read_gold(name, problem, reading)
+                arguments = arguments | {"answer": letter, "row": {}}
+            grade = process.grade((name, arguments), *self._limits(name))
+            if not grade.error or self._closed or grade.error.startswith(SANDBOX_FAULT):
+                return grade
+            read_gold(name, problem, reading)
+        except UnreadableGold as error:
+            return Grade(error=f"cannot use the row's answer or tests: {error}")
+        feedback = f"The answer could not be checked: the reward {name} {grade.error}."
+        if name not in self._warned:
+            self._warned.add(name)
+            log.warning(f"{feedback} Such responses count as wrong.")
+        wrong = to_grade(binary_result(False, None))
+        return replace(wrong, feedback=feedback, timed_out=grade.timed_out)
 
 
 def _weights(spec: str | dict[str, float] | None) -> dict[str, float]:

@@ -59,6 +59,7 @@ def combine(parts: dict[str, Grade], weights: dict[str, float]) -> Grade:
         correct=next((part.correct for part in ranked if part.score is not None), None),
         pred=next((part.pred for part in ranked if part.pred is not None), None),
         feedback="\n".join(part.feedback for part in ranked if part.feedback) or None,
+        timed_out=any(part.timed_out for part in ranked),
         extras=extras,
     )
 

@@ -2,6 +2,7 @@
 
 import logging
 import re
+from contextlib import suppress
 from fractions import Fraction
 from functools import lru_cache
 from typing import Any
@@ -10,7 +11,14 @@ import sympy
 from math_verify import LatexExtractionConfig, LatexNormalizationConfig, parse, verify
 
 from glassloop.rollout.rewards.grades import binary_result
-from glassloop.rollout.rewards.notation import Number, final_math, math_gold, read_number
+from glassloop.rollout.rewards.notation import (
+    Number,
+    final_math,
+    math_gold,
+    read_number,
+    split_clock,
+    with_decimal_point,
+)
 from glassloop.rollout.thinking import without_thinking
 
 # math-verify warns that its timeouts are off. They work on the main thread only, and would turn a
@@ -24,6 +32,7 @@ _LATEX = LatexExtractionConfig(
 )
 # If a name or plain arithmetic stands left of `=`, the answer is the right side alone.
 _NAME_OR_SUM = re.compile(r"\\?[A-Za-z]+(?:_\w)? ?|(?:[^A-Za-z<>]|\\times|\\cdot|\\div|\\frac)*")
+_TOWER = re.compile(r"\^\{[^{}]*[!^]")
 
 
 def math_reward(response: str, answer: Any, row: dict[str, Any] | None = None) -> dict[str, Any]:
@@ -31,7 +40,15 @@ def math_reward(response: str, answer: Any, row: dict[str, Any] | None = None) -
     found = final_math(response, bare=_is_words(gold) and len(response.split()) == 1)
     if found is None:
         return binary_result(False, None)
-    return binary_result(_equal(gold, found), _normal_form(found))
+    (gold, gold_half), (found, half) = split_clock(gold), split_clock(found)
+    if gold_half and half and gold_half != half:
+        return binary_result(False, f"{found} {half}")
+    right = any(_equal(form, found) for form in (with_decimal_point(gold), gold) if form)
+    pred = _compact(found)
+    if not (right and _TOWER.search(found)):  # it matched as text, and is too large to evaluate
+        with suppress(Exception):
+            pred = _normal_form(found)
+    return binary_result(right, pred)
 
 
 def _equal(gold: str, found: str) -> bool:
@@ -40,6 +57,9 @@ def _equal(gold: str, found: str) -> bool:
     if _is_words(gold) or _is_words(found):  # as products of letters, anagrams would be equal
         return _compact(gold).lower() == _compact(found).lower()
     a, b = _number(gold), _number(found)
+    stated = [number for side in _sides(found) if (number := read_number(side))]
+    if not all(number.matches(stated[0]) for number in stated):  # as in `x = 17 = 18`
+        return False
     if a and b:
         names = set(re.findall(r"^([a-z]) ?=", f"{gold}\n{found}", re.M))
         return a.matches(b) and len(names) < 2  # the line x = 5 is not the line y = 5
@@ -69,8 +89,9 @@ def _normal_form(text: str) -> str:
 
 def _number(text: str) -> Number | None:
     """The answer's value if it is rational, as in `2^{-1}` or `x = 1 + 2 = 3`. Otherwise None."""
-    left, _, last = text.rpartition("=")
-    if "," in re.sub(r"\d,\d{3}", "", left) or not _NAME_OR_SUM.fullmatch(left.partition("=")[0]):
+    *left, last = _sides(text)
+    is_list = "," in re.sub(r"\d,\d{3}", "", "=".join(left))
+    if is_list or (left and not _NAME_OR_SUM.fullmatch(left[0])):
         return None
     if number := read_number(last):
         return number
@@ -80,6 +101,18 @@ def _number(text: str) -> Number | None:
     if isinstance(value, sympy.Expr) and (value := value.doit()).is_Rational:
         return Number(Fraction(value.p, value.q))
     return None
+
+
+def _sides(text: str) -> list[str]:
+    """Split at each `=` outside braces, and so not at that of `\\sum_{j=1}`."""
+    sides, depth = [""], 0
+    for piece in re.split(r"(\\.|[{}=])", text):
+        depth += {"{": 1, "}": -1}.get(piece, 0)
+        if piece == "=" and depth <= 0:
+            sides.append("")
+        else:
+            sides[-1] += piece
+    return sides
 
 
 @lru_cache(maxsize=1024)

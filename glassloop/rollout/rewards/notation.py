@@ -1,18 +1,27 @@
 """Reads mathematical answers as people write them, in prose and with units. It needs no sympy."""
 
+import math
 import re
 from decimal import Context, Decimal, Inexact
 from fractions import Fraction
 from typing import Any, NamedTuple
 
-from glassloop.rollout.rewards.extract import first_sentence, gold_text, stated_answers, undecorated
+from glassloop.rollout.rewards.extract import (
+    first_sentence,
+    gold_entries,
+    gold_text,
+    stated_answers,
+    undecorated,
+)
+from glassloop.rollout.rewards.hedges import is_denied, other_offers
 
 # Commas count as thousands separators only in groups of three.
 _DIGITS = r"(?:(?:[1-9]\d{0,2}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|\.\d+)(?:[eE][-+]?\d{1,3}(?!\d))?"
-_SCALES = {"thousand": 10**3, "million": 10**6, "billion": 10**9, "trillion": 10**12}
+_SCALES = {"hundred": 100, "thousand": 1000, "million": 10**6, "billion": 10**9, "trillion": 10**12}
+_SCALE = rf"(?:{'|'.join(_SCALES)})"
 _NUMBER = re.compile(
     rf"(?P<sign>[-+]?) ?(?:(?P<whole>\d+) (?=\d+/))?(?P<top>{_DIGITS})(?: ?/ ?(?P<low>{_DIGITS}))?"
-    rf" ?(?:(?P<scale>{'|'.join(_SCALES)})|(?P<suffix>%|_\d+))?"
+    rf" ?(?:(?P<scale>{_SCALE}(?: {_SCALE})?)|(?P<suffix>%|_\d+))?"
 )
 # A formula in math delimiters, or a number with any arithmetic attached to it. By pandoc's rule,
 # a dollar sign before a digit closes nothing, which tells prices from formulas.
@@ -22,7 +31,7 @@ _MENTION = re.compile(
     r"|-?\d*(?:\\[dt]?frac|\\sqrt)(?:\{(?:[^{}]|\{[^{}]*\})*\})+"
     rf"|(?<![\w^])(?<!\^\{{)-?(?:\\?[$€£]|√)?-?(?:\d+ (?=\d+/\d))?{_DIGITS}"
     rf"(?:[/^:√]{_DIGITS}| ?(?:π|\\?pi\b)|[ *]?\\?sqrt[({{]\d+[)}}])*"
-    rf"(?:\\?%| percent| (?:{'|'.join(_SCALES)}))?",
+    rf"(?:\\?%| percent|(?: {_SCALE}(?:ths?)?)+| ?[ap]\.?m\b)?",
     re.S,
 )
 _MATH_WORD = r"(?:(?:arc)?(?:sin|cos|tan|cot|sec(?= ?[(a-z]\b)|csc)h?|sqrt|log|exp|infinity)\b"
@@ -32,6 +41,7 @@ _UNIT = r"(?:[kcm]?m|[km]?g|m?[lL]|ft|in|oz|lb|hr|mi|yd|sq|[ap]\.?m|s|h)\b"
 _REWRITES = [
     (r"\\(?:left|right)(?![a-z])\.?|\\displaystyle|\\!\s*|[€£¥]", ""),
     (r"(?<=\d)(?:\{,\}|\\,)(?=\d{3})", ","),
+    (r"(?<=\d)\{,\}(?=\d)", "."),
     (r"(?<!\\)\\[,;: ]|\\q?quad|~|\s+", " "),
     (r"(?:\^ ?\\circ|\^\{ ?\\circ ?\}|°|\\degree)(?: ?[CF]\b)?", ""),
     (r"\\[dt]?frac ?(\d) ?(\d)", r"\\frac{\1}{\2}"),
@@ -41,6 +51,7 @@ _REWRITES = [
     (r"^(?:\\approx|≈|=|(?:an?|the) (?=[a-z]{3}))|(?<=\S) \([a-z ]{3,}\)$", ""),
     (rf"^{_WORD}[A-Za-z ]*= ?", ""),
     (r",? +(?:and|or) +", ", "),
+    (r"(=[^=,&]*[\d}])(?:[ ;]|\\\\)+(?=[a-z](?:_\d)? ?=)", r"\1, "),  # as in `x=1 x=2`
     (r"√(\d+|[a-z])", r"\\sqrt{\1}"),
     (r"(?<![\\a-z])pi\b|π", r"\\pi "),
     ("∞", r"\\infty "),
@@ -51,6 +62,8 @@ _REWRITES = [
 _ASIDE = re.compile(
     r" (?:because|since|which|as|not|i\.e)\b| \((?!or\b)(?=[^)]*[a-z]{3})|(?<=\d) \([\d.%]+\)"
 )
+_BOUND = re.compile(r"[\W_]*(?:strictly )?(?:\w+er|more|less) than\b")  # it gives no value
+_CLOCK = re.compile(r"(\d\d?(?::\d\d)?)[ ~\\,]*([ap])\.? ?m", re.I)
 _TEXT_UNIT = re.compile(r"(?<=\S) *\\(?:text|textrm|mbox|mathrm) ?\{([^{}\d]*)\}(?:\^\{?\d\}?)?$")
 _PLAIN_UNIT = re.compile(
     rf"(.*(?:[\d}}%]|\\pi|{'|'.join(_SCALES)})) *"
@@ -91,17 +104,30 @@ def read_number(text: str) -> Number | None:
     )
     if low == 0:
         return None
-    value = (whole + top / low) * _SCALES.get(match["scale"], 1)
+    scale = math.prod(_SCALES[word] for word in (match["scale"] or "").split())
+    value = (whole + top / low) * scale
     return Number(-value if match["sign"] == "-" else value, match["suffix"] or "")
 
 
 def math_gold(answer: Any) -> str:
-    gold = final_math(gold_text(answer), bare=True)
-    if gold is None or len(re.findall(rf"{_WORD} ", gold)) > 5:
+    """The gold answer as bare LaTeX. The entries of a list are the parts of one answer."""
+    parts = [final_math(gold_text(entry), bare=True) for entry in gold_entries(answer)]
+    if not parts or any(not part or len(re.findall(rf"{_WORD} ", part)) > 5 for part in parts):
         raise ValueError(
             "it needs a number, LaTeX, or a solution that ends in `#### n`, `A: n` or a box"
         )
-    return gold
+    return ", ".join(dict.fromkeys(map(str, parts)))
+
+
+def with_decimal_point(gold: str) -> str | None:
+    """`2.5` for a gold such as `2,5`, whose comma may be a decimal comma. Otherwise None."""
+    is_ambiguous = re.fullmatch(r"-?\d+,\d+%?", gold) and not read_number(gold)
+    return gold.replace(",", ".") if is_ambiguous else None
+
+
+def split_clock(answer: str) -> tuple[str, str]:
+    """A time of day and its `am` or `pm`. For any other answer, the second is empty."""
+    return (answer[:-3], answer[-2:]) if _CLOCK.fullmatch(answer) else (answer, "")
 
 
 def final_math(text: str, bare: bool = False) -> str | None:
@@ -118,7 +144,12 @@ def final_math(text: str, bare: bool = False) -> str | None:
         answers = stated.answers
     else:
         answers = [answer for line in stated.answers for answer in _from_sentence(line)]
-    return ", ".join(dict.fromkeys(filter(None, map(_without_unit, answers)))) or None
+    found = list(dict.fromkeys(filter(None, map(_without_unit, answers))))
+    # `0.25, or 25%` is one answer.
+    first, *others = [read_number(answer) for answer in found] or [None]
+    if first and all(other and first.matches(other) for other in others):
+        return found[0]
+    return ", ".join(found) or None
 
 
 def _is_prose(text: str) -> bool:
@@ -131,27 +162,33 @@ def _from_sentence(text: str) -> list[str]:
         lines = text.split("\n")
         return _mentioned(text) if _is_prose(text) or "=" in text else lines
     text = first_sentence(text)
+    if _BOUND.match(text):
+        return []
     text = _ASIDE.split(text)[0]
     if not _is_prose(text):
         return [text.rstrip(",!")]
     # `18 dollars for 9 eggs` leads with its answer, and `She sells 9 for $18` ends with it.
     leads = "=" not in text and bool(re.match(r"[\W_]*\d", text))
-    return _mentioned(text, first=leads) or [text]
+    denied = any(is_denied(text, *match.span()) for match in _MENTION.finditer(text))
+    return _mentioned(text, first=leads) or ([] if denied else [text])
 
 
 def _mentioned(text: str, first: bool = False) -> list[str]:
     """The last (or first) number or formula in prose, with any that are offered along with it."""
     text = re.sub(r"\*\*|<<[^<>]*>>", "", text)
     runs: list[list[str]] = []
+    offers: list[str] = []
     end = 0
     for match in _MENTION.finditer(text):
-        if not re.search(r"\d|\\[a-z]|[-+]", match[0]) or text.endswith(" not ", 0, match.start()):
+        if not re.search(r"\d|\\[a-z]|[-+]", match[0]) or is_denied(text, *match.span()):
             continue
         gap, end = text[end : match.start()], match.end()
         hedge = re.fullmatch(r"(?: [a-z]+)?[ ,(]*(?:or|and)(?: [a-z]+){0,3} (?:[a-z] ?= ?)?", gap)
         listed = re.fullmatch(r"[ ,;-]+", gap) and not re.match(r" (?!or|and)[a-z]", text[end:])
-        if not runs or not (listed or (hedge and re.search(r"\bor\b|^,? and $|= ?$", gap))):
+        hedged = hedge and re.search(r"\bor\b|^,? and $|= ?$", gap)
+        if not runs or not (listed or hedged or match[0] in offers):
             runs.append([])
+        offers = other_offers(text, end)
         runs[-1].append(match[0])
     return runs[0 if first else -1] if runs else []
 
@@ -159,6 +196,8 @@ def _mentioned(text: str, first: bool = False) -> list[str]:
 def _without_unit(text: str) -> str:
     """An answer in normalised LaTeX, without its markup and its unit."""
     text = re.sub(r"\\?\$|(?<!\\)\\[()\[\]]", "", text).strip().rstrip(".")
+    if clock := _CLOCK.fullmatch(undecorated(text)):
+        return f"{clock[1]} {clock[2].lower()}m"
     unit = _TEXT_UNIT.search(text)
     if unit and not re.search(rf"\b(?:or|percent|[ie]|{'|'.join(_SCALES)})\b|%", unit[1]):
         head = text[: unit.start()]

@@ -54,10 +54,11 @@ class RewardProcess:
             raise UserError(failure)
         self._loaded_mb = self._megabytes()
 
-    def grade(self, request: Any, timeout_s: float, memory_mb: float) -> Grade:
+    def grade(self, request: Any, timeout_s: float, memory_mb: float, spent_s: float = 0) -> Grade:
         """It watches resident memory, since a limit on address space would break torch and CUDA."""
         self.wait_until_loaded()
-        deadline, max_mb = time.monotonic() + timeout_s, (self._loaded_mb or 0) + memory_mb
+        deadline = time.monotonic() + timeout_s - spent_s
+        max_mb = (self._loaded_mb or 0) + memory_mb
         try:
             self._connection.send(request)
             while not self._connection.poll(min(MEMORY_CHECK_S, timeout_s)):

@@ -11,7 +11,7 @@ from multiprocessing.connection import Connection
 from typing import Any
 
 from glassloop.errors import UserError
-from glassloop.rollout.rewards.grades import combine, describe_error, to_grade
+from glassloop.rollout.rewards.grades import describe_error, to_grade
 from glassloop.rollout.sandbox import Sandbox
 from glassloop.trajectory import Grade
 from glassloop.user_code import load_callable
@@ -36,9 +36,8 @@ def serve(connection: Connection) -> None:
     connection.send(None)
     runner = asyncio.Runner()  # all calls share one event loop, since an async client needs that
     while True:
-        weights, arguments = connection.recv()
-        parts = {name: _call(rewards[name], arguments, runner) for name in weights}
-        connection.send(combine(parts, weights))
+        name, arguments = connection.recv()
+        connection.send(_call(rewards[name], arguments, runner))
 
 
 def _load(name: str, sandbox: Sandbox | None) -> Callable[..., Any]:

@@ -153,7 +153,7 @@ assert same(Colour.RED) is Colour.RED is Colour(1) and list(Colour)[0].name == "
 assert Level.LOW == 1 and Level["LOW"].name == "LOW"
 s = Stack(); s.push(1); s.append(2); assert s == [1, 2] and s.top() == 2
 try: Stack().top()
-except Empty as error: assert isinstance(error, ValueError) and (str(error), error.size) == ("has 0", 0)
+except Empty as e: assert isinstance(e, ValueError) and (str(e), e.size) == ("has 0", 0)
 else: assert False
 try: parse("{")
 except json.JSONDecodeError: pass
@@ -168,8 +168,8 @@ assert inspect.isgenerator(numbers := naturals()) and [next(numbers), next(numbe
 xs = [2, 1]; assert sort(xs) is xs == [1, 2]
 grid = [[1], [2]]; row = grid[1]; assert clear(grid) is None and row == [0] and grid[1] is row
 assert apply(lambda x: x + 1, 1) == 2 and apply(str, 1) == "1" and apply(next, iter([5])) == 5
-with contextlib.redirect_stdout(io.StringIO()) as out, unittest.mock.patch("sys.stdin", io.StringIO("Al")):
-    greet()
+with contextlib.redirect_stdout(io.StringIO()) as out:
+    with unittest.mock.patch("sys.stdin", io.StringIO("Al")): greet()
 assert out.getvalue() == "hi Al\\n"
 assert tally("aab").most_common(1) == [("a", 2)] and tally("a") == {"a": 1}
 assert groups()["b"] == [] and find("abb").group() == "bb" and find("abb") and not find("a")

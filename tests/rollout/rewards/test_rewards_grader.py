@@ -161,17 +161,28 @@ def test_check(grader):
         grader.check([*problems, problem("letters", "salt")])
 
 
-def test_math_errors_and_timeouts_are_not_wrong_answers():
+def test_a_response_that_breaks_a_built_in_is_wrong_but_a_bad_gold_is_an_error():
     with Grader(RewardConfig(by_source={"any": "math"}, workers=1, timeout_s=1)) as grader:
         with pytest.raises(UserError, match="'other' has no reward"):
             grader.check([problem(), problem("other")])
-        for answer in (None, " ", float("nan"), [1], "She has some eggs and sells all the rest."):
+        for answer in (None, " ", float("nan"), [], "She has some eggs and sells all the rest."):
             with pytest.raises(UserError, match=r"data\.answer_key"):
                 grader.check([problem(answer=answer)])
         assert grade(grader, r"\boxed{\sqrt{25}}").correct
         assert grade(grader, r"\boxed{6}").score == 0
-        assert "nan" in grade(grader, r"\boxed{x}", answer=r"\frac{0}{0}").error
-        assert grade(grader, r"\boxed{9^{9^{9^9}}}").timed_out
+        raised = grade(grader, r"\boxed{x}", answer=r"\frac{0}{0}")
+        assert (raised.score, raised.error) == (0, None) and "nan" in raised.feedback
+        assert grade(grader, r"\boxed{6}", answer=None).error
+
+
+@pytest.mark.parametrize("limit", [{"timeout_s": 0.5}, {"memory_mb": 1, "timeout_s": 60}])
+def test_a_built_in_that_meets_a_limit_scores_0_and_the_rest_of_a_mix_counts(tmp_path, limit):
+    (tmp_path / "r.py").write_text("def f(response, answer, row): return 1")
+    mix = {"math": 1, f"{tmp_path}/r.py:f": 0.25}
+    with Grader(RewardConfig(name=mix, workers=1, **limit)) as grader:
+        result = grader.submit(problem(), r"\boxed{2^{2^{34}}}").result(120)
+    assert (result.score, result.correct, result.error) == (0.25, False, None)
+    assert result.timed_out == ("memory_mb" not in limit) and "not be checked" in result.feedback
 
 
 @pytest.mark.parametrize(

@@ -63,7 +63,7 @@ def equal(left: Any, right: Any) -> bool:
 
 
 def execute(source: str, module: ModuleType, role: str, number: int | None = None) -> None:
-    """Run the "preamble", the "solution" or a "test", whose `assert a == b` goes through `equal`."""
+    """Run the "preamble", the "solution" or a "test". A test's `assert a == b` uses `equal`."""
     file = role if number is None else f"{role} {number}"
     sources[file] = source, role
     tree = ast.parse(source, file)

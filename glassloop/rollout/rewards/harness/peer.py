@@ -162,7 +162,7 @@ class Peer:
         os._exit(code if code >= 0 else 128 - code)
 
     def _find_changes(self) -> list[Any]:
-        """Queue the copies that have changed. Forget those no longer in use, and return their keys."""
+        """Queue the changed copies. Forget those no longer in use, and return their keys."""
         dropped = []
         for key in list(self._copied):
             if not self._is_unchanged(key):

@@ -52,7 +52,7 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
 
 
 def check_allowed(operation: str, value: Any, name: Any = None, *rest: Any) -> None:
-    """The program may use what the tests gave it, but neither look behind it nor change its code."""
+    """The program may use what the tests gave it, but not look behind it or change its code."""
     if operation == "getattr":
         # A text's `format` can read any attribute of its arguments.
         allowed = name == "__name__" or not name.startswith(("__", "format"))
