@@ -46,7 +46,8 @@ METRICS = [
            "The number of samples on which the reward raised or returned an invalid result.",
            healthy="0. Otherwise read the trajectories' `error` column."),
     Metric("reward/timeouts", total, lambda b: b.sample.timed_out, "The number of samples on which "
-           "the reward timed out.", healthy="0. Otherwise raise `reward.timeout_s`."),
+           "the reward timed out. Under a built-in reward they count as wrong.",
+           healthy="0. Otherwise raise `reward.timeout_s`."),
     Metric("reward/unjudged", total, lambda b: b.sample.unjudged,
            "The number of samples for which the reward returned None."),
     Metric("reward/<name>", sample_mean, lambda b: b.extras, "An extra number that the reward "

@@ -9,7 +9,7 @@ from typing import Any
 from glassloop.rollout.rewards import harness
 from glassloop.rollout.rewards.code_blocks import find_program
 from glassloop.rollout.rewards.code_names import missing_imports, sort_names
-from glassloop.rollout.rewards.code_tests import Tests, parsed, read_tests
+from glassloop.rollout.rewards.code_tests import Tests, read_tests
 from glassloop.rollout.rewards.harness.main import HEADER_BYTES
 from glassloop.rollout.sandbox import Sandbox
 from glassloop.text import shortened
@@ -65,13 +65,14 @@ def _failures(program: str, tests: Tests, sandbox: Sandbox) -> list[Any]:
 
 def _job(program: str, tests: Tests, mark: str) -> str:
     """The harness's input: first what the program's process may know, and then the tests."""
-    imports = missing_imports(parsed(program)) | missing_imports(parsed("\n".join(tests.preamble)))
+    preamble = "\n".join(tests.preamble)
+    imports = missing_imports(program) | missing_imports(preamble)
     setup: dict[str, Any] = {"kind": tests.kind, "preamble": tests.preamble, "program": program}
     job: dict[str, Any] = {"cases": tests.cases, "function": tests.function, "mark": mark}
     if tests.kind == "asserts":
-        setup["own"], job["optional"], job["imports"] = sort_names(
-            "\n".join(tests.cases), "\n".join(tests.preamble), tests.function
-        )
+        names = sort_names("\n".join(tests.cases), preamble, tests.function)
+        setup["own"] = sorted(names.own)
+        job |= {"imports": names.imports, "optional": names.optional}
     first = json.dumps(setup | {"imports": imports})
     return f"{len(first):{HEADER_BYTES}}{first}{json.dumps(job, default=repr)}"
 

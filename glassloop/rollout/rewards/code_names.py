@@ -2,10 +2,17 @@
 
 import ast
 import builtins
+import re
+import symtable
 import sys
+import warnings
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from functools import cache, lru_cache
 from importlib import import_module
+from typing import NamedTuple
+
+from glassloop.rollout.rewards.code_tests import UNPARSABLE
 
 # As on LeetCode, these modules and the members of the first group can be used without an import.
 MEMBERS_OF = ("typing", "collections", "functools", "itertools", "heapq", "bisect", "math", "copy")
@@ -23,40 +30,61 @@ def _library() -> dict[str, list[str]]:
     return {n: path for n, path in paths.items() if n[0] != "_" and n not in vars(builtins)}
 
 
-def missing_imports(tree: ast.AST | None) -> dict[str, list[str]]:
-    """For each usual library name that the code reads, its module and its name there."""
-    return {name: _library()[name] for name in _read(tree) & _library().keys()} if tree else {}
+def missing_imports(source: str) -> dict[str, list[str]]:
+    """For each usual library name that the code does not define, its module and its name there."""
+    read, bound = _globals(source)
+    return _paths(read - bound)
+
+
+def _paths(names: set[str]) -> dict[str, list[str]]:
+    return {name: _library()[name] for name in names & _library().keys()}
+
+
+class Names(NamedTuple):
+    """Any other name that neither the tests nor Python define comes from the program."""
+
+    imports: dict[str, list[str]]  # the library names that the tests use without an import
+    own: set[str]  # these come from the program, even if Python or the preamble has them
+    optional: bool = False  # whether Python's are used where the program lacks one of those
 
 
 @lru_cache(maxsize=32)
-def sort_names(
-    test_source: str, preamble_source: str, function: str | None
-) -> tuple[list[str], list[str], dict[str, list[str]]]:
-    """Three things: the names that come from the program even though Python or the preamble has
-    them, those of them that the program need not define, and what the tests need imported."""
-    tests, preamble = ast.parse(test_source), ast.parse(preamble_source)
-    nodes = list(_walk(tests))
-    free = _read(tests) - _bound(nodes) - _bound(_walk(preamble))
-    called = {n.func.id for n in nodes if isinstance(n, ast.Call) and isinstance(n.func, ast.Name)}
-    dotted = {
-        n.value.id for n in nodes if isinstance(n, ast.Attribute) and isinstance(n.value, ast.Name)
-    }
-    imports = {name: _library()[name] for name in free & _library().keys()}
-    imports |= {name: [name] for name in (free & dotted & sys.stdlib_module_names) - called}
-    standard = free & {*imports, *vars(builtins)}
+def sort_names(source: str, preamble: str, function: str | None) -> Names:
+    read, bound = _globals(source)
+    free = read - bound - _globals(preamble)[1]
+    imports = _paths(free)
+    modules = {name for name in free & sys.stdlib_module_names if f"{name}." in source}
+    imports |= {name: [name] for name in modules if not re.search(rf"(?<![\w.]){name}\(", source)}
     if function:
         entry = function.partition(".")[0].partition("(")[0]  # as in `Solution().total`
-        return sorted({entry, *_unfinished(preamble)}), [], imports
-    # A task may ask for a function called `sum` or `gcd`. An assert that would otherwise test
-    # nothing of the program gives that away.
+        return Names(imports, {entry, *_unfinished(ast.parse(preamble))})
+    # With no entry point, a task may still ask for a function called `sum` or `merge`. An assert
+    # that would otherwise test no function of the program gives that away.
+    tests, standard = ast.parse(source), free & {*imports, *vars(builtins)}
+    nodes = list(ast.walk(tests))
     checks = [node.test for node in nodes if isinstance(node, ast.Assert)]
-    own = {n for check in checks if _read(check) <= standard for n in _innermost([check], standard)}
-    if free - standard or any(
-        isinstance(n, ast.ImportFrom) and n.module == "solution" for n in nodes
-    ):
-        return sorted(own), sorted(own), imports
+    results = _results(nodes, {name for name in free - standard if not name[0].isupper()})
+    own: set[str] = set()
+    for check in checks:
+        if _read(check) <= standard:
+            own |= _innermost([check], standard)
+        elif not _read(check) & results and not re.search(r"[\w)]\.[^\W\d]", ast.unparse(check)):
+            own |= _innermost([check], {*imports})
+    if free - standard or re.search(r"\bimport solution\b|\bsolution import [^*]", source):
+        return Names(imports, own, optional=True)
     guess = own or _innermost([tests], {*imports}) or _innermost([*checks, tests], standard)
-    return sorted(guess), [], imports
+    return Names(imports, guess)
+
+
+def _results(nodes: list[ast.AST], functions: set[str]) -> set[str]:
+    """The program's functions, and the variables that may hold what they return."""
+    found = functions | {node.arg for node in nodes if isinstance(node, ast.arg)}
+    for node in nodes:
+        if isinstance(node, ast.Assign | ast.For | ast.With | ast.FunctionDef):
+            names = {n.id for n in ast.walk(node) if isinstance(n, ast.Name)}
+            if names & found:
+                found |= {*names, getattr(node, "name", "")} - _library().keys()
+    return found
 
 
 def _innermost(trees: Iterable[ast.AST], names: set[str]) -> set[str]:
@@ -90,29 +118,18 @@ def _is_placeholder(statement: ast.stmt) -> bool:
     return ast.unparse(statement).startswith("raise NotImplementedError")
 
 
-def _walk(tree: ast.AST) -> Iterator[ast.AST]:
-    """Like `ast.walk`, but it skips constants, which make up most of a long test."""
-    nodes = [tree]
-    for node in nodes:
-        yield node
-        children = node.elts if isinstance(node, ast.List) else ast.iter_child_nodes(node)
-        nodes += [child for child in children if type(child) is not ast.Constant]
-
-
 def _read(tree: ast.AST) -> set[str]:
-    return {n.id for n in _walk(tree) if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Load)}
+    return {node.id for node in ast.walk(tree) if isinstance(node, ast.Name)}
 
 
-def _bound(nodes: Iterable[ast.AST]) -> set[str]:
-    names = set()
-    for node in nodes:
-        match node:
-            case ast.Name(id=name, ctx=ast.Store()) | ast.arg(arg=name):
-                names.add(name)
-            case ast.FunctionDef() | ast.AsyncFunctionDef() | ast.ClassDef():
-                names.add(node.name)
-            case ast.alias():
-                names.add(node.asname or node.name.partition(".")[0])
-            case ast.ExceptHandler(name=str(name)):
-                names.add(name)
-    return names
+def _globals(source: str) -> tuple[set[str], set[str]]:
+    """The global names that the code reads, and those that it binds. Empty if it is not Python."""
+    scopes = []
+    with suppress(*UNPARSABLE), warnings.catch_warnings(action="ignore"):
+        scopes.append(symtable.symtable(source, "code", "exec"))
+    symbols: list[symtable.Symbol] = []
+    for scope in scopes:
+        scopes += scope.get_children()
+        symbols += [symbol for symbol in scope.get_symbols() if symbol.is_global()]
+    read = {symbol.get_name() for symbol in symbols if symbol.is_referenced()}
+    return read, {s.get_name() for s in symbols if s.is_assigned() or s.is_imported()}

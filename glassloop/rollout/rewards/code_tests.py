@@ -83,9 +83,11 @@ def _take_node_classes(tree: ast.Module) -> list[str]:
     for statement in list(tree.body):
         if isinstance(statement, ast.Import | ast.ImportFrom):
             imports += [] if "solution" in (text := ast.unparse(statement)) else [text]
-        elif isinstance(statement, ast.ClassDef) and not statement.bases:
-            methods = [n.name for n in statement.body if isinstance(n, ast.FunctionDef)]
-            if all(name.startswith("__") for name in methods):
+        elif isinstance(statement, ast.ClassDef):
+            methods = {n.name for n in statement.body if isinstance(n, ast.FunctionDef)}
+            has_fields = "__init__" in methods or statement.decorator_list
+            is_plain = all(name.startswith("__") and name != "__call__" for name in methods)
+            if has_fields and is_plain and not statement.bases:
                 taken, imports = [*taken, *imports, ast.unparse(statement)], []
                 tree.body.remove(statement)
         elif not isinstance(statement, ast.FunctionDef | ast.Expr):

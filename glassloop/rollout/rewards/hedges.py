@@ -13,7 +13,7 @@ _DENIAL_BEFORE = re.compile(
     r"|\b(?:rul|cross)\w+ out|\bdoubt"
     r"|\b(?:wrong|incorrect) to)"
     r"(?: (?:be|equal|to|think|believe|say|choose|pick|select|go with|that|the|final|correct"
-    r"|answer|option|choice|it|is|it's))*|≠|!=|\\neq?)" + _OPENERS + r"\Z",
+    r"|answer|option|choice|it|is|it's))*|≠| !=|\\neq?)" + _OPENERS + r"\Z",
     re.I,
 )
 _IS_WRONG = (
@@ -42,7 +42,8 @@ _FILLER = (
 _OFFER = re.compile(
     rf"{_CLOSERS}(?P<unit>(?: ?(?!{_DOUBT}\b)[a-z]+\b){{0,3}}?){_CLOSERS}(?P<stop>[.!?]\**\s|\n)?"
     rf"[\s,;(—–-]*(?:(?:but|though|although|however|and|{_FILLER}),? )*"
-    rf"{_DOUBT},? (?:(?:{_DOUBT}|{_FILLER}),? |[a-z] ?=)*[*(]*{_VALUE}(?![.,]?\d| ?[-+*/×=^] ?[\d(\\])",
+    rf"{_DOUBT},? (?:(?:{_DOUBT}|{_FILLER}),? |[a-z] ?=)*[*(]*"
+    rf"{_VALUE}(?![.,]?\d| ?[-+*/×=^] ?[\d(\\])",
     re.I,
 )
 # A value and then a word of doubt, as in `, though 17 is also possible`.

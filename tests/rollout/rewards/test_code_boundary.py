@@ -74,6 +74,14 @@ POINT = "class P:\n    def __init__(self, x): self.x = x\n"
         ("def check(_): pass\nf = int", "def check(g):\n    assert g(1) == 2\ncheck(f)"),
         ("def other(): pass", "assert gcd(4, 6) == 2"),
         ("def other(): pass", "assert max(4, 6) == 6"),
+        ("def other(): pass", "from solution import *\nassert gcd(4, 6) == 2"),
+        ("isclose = max\nf = int", "found = f(1)\nassert isclose(found, 2)"),
+        ("def abs(x): return 0\nf = int", "def test(f): assert abs(f(1) - 5) < 1\ntest(f)"),
+        (
+            "class A:\n    @property\n    def x(self): raise StopIteration\nf = lambda _: A()",
+            "assert all(map(lambda x: f(x).x == 2, [1]))",
+        ),
+        ("def f(): return Wanted.x", "class Wanted:\n    x = 7\nassert f() == Wanted.x"),
         ("def f(x): raise StopIteration", "assert all(map(lambda x: f(x) == 2, [1]))"),
         ("import os\ndef f(): os._exit(0)", "try: f()\nexcept BaseException: pass\nelse: assert 0"),
         (SEARCH, "assert f(1) == 'hidden'"),
@@ -239,6 +247,9 @@ def test_a_row_s_helpers_serve_the_program_but_stay_the_row_s(grade, row):
         ("def sum(a, b): return a + b", {"tests": "assert abs(sum(1, 2) - 3) < 1"}),
         ("def gcd(a, b): return 7\nf = int", {"tests": ["assert gcd(4, 6) == 7", "assert f(1)"]}),
         ("class Counter:\n    n = 7", {"tests": "c = Counter()\nassert int(c.n) == 7"}),
+        (POINT + "def count(p): return p.x", {"tests": "p = P(3)\nassert count(p) == 3"}),
+        ("f = int", {"tests": "import solution\nassert abs(solution.f(1) - 1) < 1"}),
+        (POINT, {"tests": "assert vars(P(1)) == {'x': 1}"}),
         ("def f(): return 2.0", {"tests": "assert math.isclose(f(), 2)"}),
         (
             "def half(x): return x / 2\ndef f(x): return half(x)",
@@ -254,7 +265,7 @@ def test_a_row_s_helpers_serve_the_program_but_stay_the_row_s(grade, row):
         ),
         ("print(open('/dev/stdin').read())", {"tests": [["1", "1"], ["2", "2"]]}),
     ],
-    ids=range(7),
+    ids=range(10),
 )
 def test_names_are_found_where_the_row_means_them(grade, program, row):
     assert grade(program, **row)["feedback"] is None

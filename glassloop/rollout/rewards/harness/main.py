@@ -155,13 +155,16 @@ def asserts(setup: dict[str, Any], job: dict[str, Any], module: ModuleType, peer
     hidden = {name: known.pop(name) for name in setup["own"] if name in known}
     for name in setup["own"]:
         names.pop(name, None)
-    lookup = Names(peer, known, {name: hidden[name] for name in job["optional"]})
+    lookup = Names(peer, known, hidden if job["optional"] else {})
     names |= {"__name__": "__main__", "__equal__": equal, "__builtins__": lookup}
     solution = sys.modules["solution"] = ModuleType("solution")
     vars(solution)["__getattr__"] = lookup.member
     sys.modules["__main__"] = module
     sys.setrecursionlimit(10_000)  # tests compare long linked lists by recursion
     peer.ask("load")
+    for name in setup["own"]:  # the preamble's helpers may call these too
+        with suppress(KeyError):
+            names[name] = lookup[name]
     for number, case in enumerate(job["cases"]):
         compared.clear()
         try:

@@ -84,7 +84,7 @@ class Mirror:
         return ask(self, "getattr", name)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name.startswith("__"):
+        if name.startswith("__") or self.__peer__.copying:
             object.__setattr__(self, name, value)
         else:
             ask(self, "setattr", name, value)
@@ -109,10 +109,7 @@ def _without_arguments(method: Any, name: str) -> Callable[..., Any]:
 
 
 def _call(self: Any, /, *arguments: Any, **keywords: Any) -> Any:
-    try:
-        return ask(self, "call", arguments, tuple(keywords.items()))
-    except StopIteration as error:  # it would end a test's `all(map(...))` early, as a success
-        raise RuntimeError("a call raised StopIteration") from error
+    return ask(self, "call", arguments, tuple(keywords.items()))
 
 
 def _equal(self: Any, other: Any) -> Any:
@@ -129,6 +126,10 @@ def _contains(self: Any, item: Any) -> bool:
 
 def _is_opaque(value: Any) -> bool:
     return isinstance(value, Mirror) and plain_base(type(value)) is None
+
+
+def _attribute(name: str) -> Any:
+    return property(lambda self: ask(self, "getattr", name))
 
 
 def _forward(name: str) -> Callable[..., Any]:
@@ -174,13 +175,14 @@ def special_methods(cls: type) -> list[str]:
 def mirror_class(peer: Any, name: str, bases: list[type], special: list[str]) -> type:
     """A class that stands in for one of the other process, with the special methods of that one."""
     plain = [base for base in bases if plain_base(base)]
-    names = {"__peer__": peer, "__doc__": property(lambda self: ask(self, "getattr", "__doc__"))}
+    names = {"__peer__": peer, "__doc__": _attribute("__doc__")}
     if plain:  # the plain value does all comparing and arithmetic
         names |= {f"__{method}__": SPECIAL[f"__{method}__"] for method in TEXT}
     else:
         names |= {method: SPECIAL[method] for method in special}
         names |= {"__eq__": _equal, "__hash__": lambda self: peer.hashes[id(self)]}
-    mirrors = [base for base in bases if isinstance(base, MirrorClass)] or [Mirror]
+        names["__dict__"] = _attribute("__dict__")
+    mirrors: list[type] = [base for base in bases if isinstance(base, MirrorClass)] or [Mirror]
     others = [base for base in bases if base not in (*mirrors, object)]
     with suppress(TypeError):  # a class of the preamble may have a metaclass of its own
         return MirrorClass(name, (*mirrors, *others), names)

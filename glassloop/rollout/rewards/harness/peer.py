@@ -78,7 +78,13 @@ class Peer:
             streams = [(n, getattr(module, n)) for n, module in STREAMS.items() if self.is_tests]
             replaced = tuple(pair for pair in streams if pair[1] is not ORIGINALS[pair[0]])
             self._send("ask", operation, replaced, *arguments)
-            return self.serve()
+            try:
+                return self.serve()
+            except StopIteration as error:
+                if operation in ("next", "send"):
+                    raise
+                # It would end a test's `all(map(...))` early, as a success.
+                raise RuntimeError("StopIteration was raised outside an iterator") from error
 
     def serve(self) -> Any:
         """Answer the other side's requests, until it answers ours."""
@@ -136,7 +142,8 @@ class Peer:
             # Objects come before containers, since a set may need an object's fields to hash it.
             changes.sort(key=lambda change: type(self.objects[change[0]]) not in self._records)
             for key, items in changes:
-                self._copied[key]  # no other object may be changed
+                if key not in self._copied:
+                    raise ValueError("only a copied value may be changed")
                 refill(self.objects[key], items)
                 self._copied[key] = contents(self.objects[key])
             for key in dropped:
@@ -256,7 +263,7 @@ class Peer:
         sent = None
         while True:
             try:
-                item = self.ask("call", send, (sent,), ())
+                item = self.ask("send", send, sent)
             except StopIteration as end:
                 return end.value
             sent = yield item

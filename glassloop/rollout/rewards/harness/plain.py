@@ -6,7 +6,6 @@ import sys
 from collections import deque
 from collections.abc import Callable, Iterable
 from contextlib import suppress
-from functools import cache
 from itertools import chain
 
 TYPE_CHECKING = False  # importing `typing` would slow every run down
@@ -59,16 +58,19 @@ _VIEWS: dict[type, Callable[[list[Any]], Any]] = {
     type({}.items()): lambda parts: dict(parts).items(),
 }
 _UNNAMED = {cls.__name__: cls for cls in (*_VIEWS, *ATOMS, object)}
+_bases: dict[type, type | None] = {}
 
 
 def full_name(cls: type) -> str:
     return f"{cls.__module__}.{cls.__name__}"
 
 
-@cache
 def plain_base(cls: type) -> Any:
     """The nearest of the types above that a class derives from, or None."""
-    return next((c for c in cls.__mro__ if full_name(c) in FROZEN or full_name(c) in MUTABLE), None)
+    if cls not in _bases:
+        names = FROZEN.keys() | MUTABLE
+        _bases[cls] = next((base for base in cls.__mro__ if full_name(base) in names), None)
+    return _bases[cls]
 
 
 def standard_class(module: str, name: str) -> type | None:

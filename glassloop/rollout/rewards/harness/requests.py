@@ -43,6 +43,7 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
     **{function.__name__: function for function in _BUILT_IN},
     **{name: getattr(operator, f"__{name}__") for name in _OPERATORS},
     "call": lambda function, arguments, keywords: function(*arguments, **dict(keywords)),
+    "send": lambda send, value: send(value),
     "enter": lambda value: value.__enter__(),
     "exit": lambda value, *error: value.__exit__(*error),
     "copy": lambda value: __import__("copy").copy(value),
