@@ -1,11 +1,14 @@
 """Atomic writes: a file or folder appears whole or not at all, even after a loss of power."""
 
+import errno
 import os
 import shutil
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+
+DISK_FULL = (errno.ENOSPC, errno.EDQUOT)
 
 
 def sync(*paths: Path) -> None:

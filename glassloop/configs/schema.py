@@ -55,6 +55,8 @@ class ModelConfig(Section):
     """An adapter's output is multiplied by this over the rank."""
     lora_targets: Names = []
     """The layers that get one, such as `[q_proj, v_proj]`. Unset: all linear ones but the head."""
+    # This is no setting. trainer/setup.py turns it on for checkpoints that need it to resume.
+    _as_causal_lm: bool = False
 
 
 class DataConfig(Section):

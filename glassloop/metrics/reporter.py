@@ -12,7 +12,7 @@ from typing import Any
 from glassloop.configs.schema import Config
 from glassloop.console import Console
 from glassloop.errors import UserError
-from glassloop.files import replace_text
+from glassloop.files import DISK_FULL, replace_text
 from glassloop.metrics import display, logbook, trajectories, validation
 from glassloop.metrics.diagnosis.custom import FINDINGS, load_rules
 from glassloop.metrics.diagnosis.doctor import Doctor
@@ -94,9 +94,10 @@ class Reporter:
             self._submit(self._files.write)
             self.flush()
             if len(self._files.backlog) > allowed:
+                fix = "Make room" if self._files.error.errno in DISK_FULL else "Correct that"
                 raise UserError(
                     f"Cannot write the results to {self._folder}: {self._files.error}\n"
-                    "Make room, and resume from the newest checkpoint with run.resume=true."
+                    f"{fix}, and resume from the newest checkpoint with run.resume=true."
                 )
 
     def _submit(self, job: Callable[..., Any], *args: Any) -> None:

@@ -30,7 +30,7 @@ def run(args: Namespace) -> None:
     # Run the module behind `vllm serve`, since that command fails with the CPU build.
     command = [sys.executable, "-m", "vllm.entrypoints.openai.api_server", "--model", args.model]
     command += ["--host", args.host, "--port", str(args.port), "--max-logprobs", str(args.top_k)]
-    command += ["--generation-config", "vllm"]
+    command += ["--generation-config", "vllm", "--language-model-only"]
     os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
     if not torch.cuda.is_available():  # Use the training engine's CPU settings.
         os.environ.setdefault("TORCHDYNAMO_DISABLE", "1")

@@ -34,11 +34,12 @@ from glassloop.trainer.checkpoint.folder import (
 )
 from glassloop.trainer.checkpoint.resume import Start
 from glassloop.trainer.checkpoint.signals import Signals
-from glassloop.trainer.checkpoint.store import load_checkpoint
+from glassloop.trainer.checkpoint.store import load_checkpoint, try_saving
 from glassloop.trainer.checkpoint.watchdog import watching_peers
 from glassloop.trainer.loop import Trainer
 from glassloop.trainer.model.logprob_model import compute_dtype, load_model
 from glassloop.trainer.model.policy import Policy
+from glassloop.trainer.model.towers import TOWERS, is_multimodal
 from glassloop.trainer.preflight import Preflight
 from glassloop.trainer.teachers.loading import load_teacher
 from glassloop.trainer.update import Updater
@@ -53,6 +54,8 @@ def execute(given: Config, checked: Preflight, training: bool) -> Path:
     with started(given, checked) as (config, folder, engine), ExitStack() as stack:
         with watching_peers(cluster):
             updater = load_models(config, checked, engine) if training or checked.teachers else None
+            if training and updater:
+                try_saving(updater.policy, folder, start.resuming)
         stack.enter_context(signals.deferred() if training else nullcontext())
 
         counts = task.train.count("category") + Counter(p.problem.category for p in task.eval)
@@ -84,6 +87,7 @@ def started(config: Config, checked: Preflight) -> Iterator[tuple[Config, Path, 
     with ExitStack() as stack:
         folder = _claim_folder(config.run, checked.start, cluster, stack)
         config = _resolved(config, checked.engine, cluster)
+        _load_as_the_checkpoint_did(config, checked)
         log.info(f"Writing to {folder}. The libraries' own output is in its logs/.")
         log.info(
             f"Loading {config.model.name} in {config.model.dtype} on {cluster.size} x "
@@ -126,6 +130,19 @@ def load_models(config: Config, checked: Preflight, engine: Engine) -> Updater:
         gc.collect()
         gc.freeze()
     return Updater(policy, teacher)
+
+
+def _load_as_the_checkpoint_did(config: Config, checked: Preflight) -> None:
+    """An older checkpoint's optimizer holds the weights of AutoModelForCausalLM's class."""
+    start = checked.start
+    older = start.checkpoint and TOWERS not in start.state.fixed
+    if older and is_multimodal(checked.task.chat.model_config):
+        config.model._as_causal_lm = True
+        log.warning(
+            f"{start.checkpoint} is from a version that loaded {config.model.name} with "
+            "AutoModelForCausalLM, so this run does too. If that class has only the text model, "
+            "so will the saved models."
+        )
 
 
 def _claim_folder(config: RunConfig, start: Start, cluster: Cluster, stack: ExitStack) -> Path:

@@ -76,6 +76,10 @@ class VllmEngine:
             "logprobs_mode": "processed_logprobs",  # after temperature, as the trainer's are
             "generation_config": "vllm",  # no sampling defaults from the model's files
             "enable_prefix_caching": None,  # on wherever the architecture allows it
+            "language_model_only": True,  # A multimodal model's towers are not loaded or synced.
+            # Mistral's models also come in a format of their own, with other names for weights.
+            "config_format": "hf",
+            "load_format": "hf",
         }
         groups = config.rollout.prompts_per_step + config.rollout.spare_groups
         engines = torch.distributed.get_world_size() // config.rollout.tensor_parallel

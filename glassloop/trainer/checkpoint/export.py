@@ -6,28 +6,29 @@ from typing import Any
 
 import torch
 from safetensors import SafetensorError
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoTokenizer
 
 from glassloop.errors import UserError
 from glassloop.rollout.tokenizer import needs_remote_code
-from glassloop.trainer.checkpoint.state import read_state
+from glassloop.trainer.checkpoint.state import NAME, read_state
+from glassloop.trainer.checkpoint.store import ROLLOUTS
 from glassloop.trainer.model import lora
 from glassloop.trainer.model.logprob_model import identity
+from glassloop.trainer.model.original import open_model
+from glassloop.trainer.model.towers import TOWERS
 
 
 def export(
     checkpoint: Path, target: Path, dtype: str, trust: bool = False, base: str | None = None
 ) -> None:
     """An adapter is merged into its base, which is at `base` if it has moved."""
-    trained_on = _open(checkpoint, target).get("model.name")
-    stored = None
+    fixed, stored = _open(checkpoint, target), None
     try:
         if stored := lora.base_of(checkpoint):
-            model = _open_base(base or stored, trained_on, trust)
+            model = _open_base(base or stored, fixed, trust)
             model = lora.merge_into(model, checkpoint, getattr(torch, dtype))
         else:
-            load = AutoModelForCausalLM.from_pretrained
-            model = load(checkpoint, dtype=dtype, trust_remote_code=trust)
+            model, _ = open_model(str(checkpoint), getattr(torch, dtype), trust)
         tokenizer = AutoTokenizer.from_pretrained(checkpoint, trust_remote_code=trust)
     except (SafetensorError, ValueError, OSError) as error:
         cause = str(error)
@@ -35,9 +36,10 @@ def export(
             cause = "it needs --trust-remote-code."
         raise UserError(f"Cannot read the model in {checkpoint}: {cause}") from None
     try:
-        model.save_pretrained(target)
+        model.original.write_model(model, model.state_dict(), target)
+        model.original.write_processor(target)
         tokenizer.save_pretrained(target)
-    except SafetensorError as error:  # its word for a full disk
+    except SafetensorError as error:  # its word for a failed write
         raise OSError(error) from None
 
 
@@ -46,8 +48,9 @@ def export_adapter(checkpoint: Path, target: Path) -> None:
     if not (checkpoint / lora.CONFIG).exists():
         raise UserError(f"{checkpoint} holds full weights, and no adapter. Remove --adapter.")
     target.mkdir(parents=True, exist_ok=True)
-    for name in (lora.WEIGHTS, lora.CONFIG):
-        shutil.copy(checkpoint / name, target)
+    for path in checkpoint.iterdir():  # The tokenizer and the processor come along.
+        if path.is_file() and path.name not in (NAME, ROLLOUTS):
+            shutil.copy(path, target)
 
 
 def _open(checkpoint: Path, target: Path) -> dict[str, Any]:
@@ -58,12 +61,12 @@ def _open(checkpoint: Path, target: Path) -> dict[str, Any]:
     return dict(state.fixed)
 
 
-def _open_base(name: str, trained_on: str | None, trust: bool) -> Any:
+def _open_base(name: str, fixed: dict[str, Any], trust: bool) -> Any:
     fix = "Name the model that the adapter was trained on with --base."
     try:
-        model = AutoModelForCausalLM.from_pretrained(name, dtype="float32", trust_remote_code=trust)
+        model, _ = open_model(name, torch.float32, trust, as_causal_lm=TOWERS not in fixed)
     except OSError as error:
         raise UserError(f"Cannot open the base model {name}: {error!s:.200}\n{fix}") from None
-    if identity(model) != trained_on:
+    if identity(model) != fixed.get("model.name"):
         raise UserError(f"{name} has other weights than the adapter's base had. {fix}")
     return model

@@ -1,14 +1,17 @@
 """What to tell a user whose memory or disk has run out."""
 
 import errno
+import os
 import re
 import shutil
+import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 from glassloop.configs.schema import Config
 from glassloop.errors import UserError
+from glassloop.files import DISK_FULL
 
 # torch has an error type for a GPU alone, and NCCL and cuBLAS have none.
 _NO_MEMORY = re.compile(r"out of memory|can't allocate memory|ALLOC_FAILED|bad_alloc")
@@ -21,11 +24,38 @@ def cannot_write(path: Path, error: Exception) -> Exception:
     if _is_memory(error):
         return error
     existing = next(folder for folder in path.absolute().parents if folder.is_dir())
-    free = shutil.disk_usage(existing).free / 2**30
-    return UserError(
-        f"Cannot write {path}: {error!s:.300}\nIts disk has {free:.1f} GiB free. What was saved "
-        f"before is whole. {_MAKE_ROOM}"
-    )
+    if _is_full(existing, error):
+        advice = f"Its disk is full. What was saved before is whole. {_MAKE_ROOM}"
+    elif isinstance(error, OSError):
+        advice = "Correct that, or write to another folder. What was saved before is whole."
+    else:
+        advice = "What was saved before is whole. If this is about a file of the model, correct it."
+    return UserError(f"Cannot write {path}: {type(error).__name__}: {error!s:.600}\n{advice}")
+
+
+def check_room(folder: Path, what: str, size: int) -> None:
+    usage = shutil.disk_usage(folder)
+    if usage.total and usage.free < size:  # Some network disks give no size.
+        raise UserError(
+            f"{what} needs at least {size / 2**20:,.1f} MiB, and the disk of {folder} has "
+            f"{usage.free / 2**20:,.1f} MiB free. Make room, or set run.dir to another disk."
+        )
+
+
+def _is_full(folder: Path, error: Exception) -> bool:
+    """safetensors gives the cause only in words. torch gives none, so we try a write ourselves."""
+    if isinstance(error, OSError) and error.errno:
+        return error.errno in DISK_FULL
+    if any(os.strerror(code) in str(error) for code in DISK_FULL):
+        return True
+    try:
+        with tempfile.TemporaryFile(dir=folder) as file:
+            file.write(bytes(2**20))
+            file.flush()
+            os.fsync(file.fileno())
+    except OSError as refusal:
+        return refusal.errno in DISK_FULL
+    return False
 
 
 @contextmanager
@@ -33,7 +63,7 @@ def explaining_shortages(config: Config) -> Iterator[None]:
     try:
         yield
     except (MemoryError, RuntimeError, OSError) as error:
-        if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+        if isinstance(error, OSError) and error.errno in DISK_FULL:
             raise UserError(f"The disk is full ({error}). {_MAKE_ROOM}") from None
         if not _is_memory(error):
             raise

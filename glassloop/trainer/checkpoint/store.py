@@ -1,6 +1,7 @@
 """Checkpoints, and models that transformers and vLLM can load."""
 
 import json
+import os
 import shutil
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -8,9 +9,11 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
+from torch import Tensor
+
 from glassloop import files
 from glassloop.errors import UserError
-from glassloop.trainer.checkpoint.shortage import cannot_write
+from glassloop.trainer.checkpoint.shortage import cannot_write, check_room
 from glassloop.trainer.checkpoint.state import NAME, State
 from glassloop.trainer.model import lora
 from glassloop.trainer.model.policy import Policy
@@ -53,6 +56,36 @@ def save_model(policy: Policy, target: Path, masters: bool = False) -> None:
         _write_model(policy, target, masters)
 
 
+def try_saving(policy: Policy, run_folder: Path, resuming: bool) -> None:
+    """At start-up, save a model with no weights, and see that there is room for the weights."""
+    leader, checkpoints = policy.cluster.rank == 0, run_folder / "checkpoints"
+    # The checkpoints may be a link to another disk.
+    linked = policy.cluster.gather(os.path.lexists(checkpoints))[0]
+    for parent in [run_folder, *[checkpoints] * linked]:
+        target = parent / ".trial.partial"
+        try:
+            with _writing(policy, target):
+                for masters in {False, policy.adapted}:
+                    _write_files(policy, target, None, masters)
+        except UserError as error:
+            raise UserError(f"This run could not be saved, so it has not begun. {error}") from None
+        if leader:
+            shutil.rmtree(target)
+
+    def check() -> None:
+        layout, itemsize = policy.original.layout.values(), policy.model.dtype.itemsize
+        towers = sum(tensor.nbytes for tensor in policy.original.towers.values())
+        check_room(
+            run_folder, "The trained model", towers + sum(map(Tensor.numel, layout)) * itemsize
+        )
+        if policy.config.train.save_every or resuming:
+            # A trained weight is in the model, and in the shards with two moments, all in float32.
+            size = 16 * policy.trained_weights
+            check_room(checkpoints if linked else run_folder, "A checkpoint", size)
+
+    policy.cluster.gather_or_raise(check if leader else lambda: None)
+
+
 def read_rollouts(checkpoint: Path) -> list[Any]:
     path = checkpoint / ROLLOUTS
     try:
@@ -82,18 +115,26 @@ def _writing(policy: Policy, target: Path) -> Iterator[Path]:
 def _write_model(policy: Policy, target: Path, masters: bool) -> None:
     """Every rank takes part in gathering the tensors, and the first writes them."""
     tensors = policy.optimizer.master_weights(policy.model) if masters else policy.weights()
-    leader, folder = policy.cluster.rank == 0, files.partial_folder(target)
+    leader = policy.cluster.rank == 0
     weights = {name: tensor.to("cpu", copy=True) for name, tensor in tensors if leader}
+    _write_files(policy, target, weights, masters)
+
+
+def _write_files(
+    policy: Policy, target: Path, weights: dict[str, Tensor] | None, masters: bool
+) -> None:
+    folder = files.partial_folder(target)
 
     def write() -> None:
         try:
             shutil.rmtree(folder, ignore_errors=True)
             if masters and policy.adapted:
-                lora.write_adapter(policy.model, weights, folder)
+                lora.write_adapter(policy.model, weights or {}, folder)
             else:
-                policy.model.save_pretrained(folder, state_dict=weights)
+                policy.original.write_model(policy.model, weights, folder)
+            policy.original.write_processor(folder)
             policy.tokenizer.save_pretrained(folder)
         except Exception as error:
             raise cannot_write(target, error) from None
 
-    policy.cluster.gather_or_raise(write if leader else lambda: None)
+    policy.cluster.gather_or_raise(write if policy.cluster.rank == 0 else lambda: None)

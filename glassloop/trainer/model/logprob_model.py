@@ -9,7 +9,6 @@ import torch
 from safetensors import SafetensorError
 from torch import nn
 from torch.utils.checkpoint import checkpoint
-from transformers import AutoModelForCausalLM
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from glassloop.configs.schema import Config, ModelConfig
@@ -18,6 +17,7 @@ from glassloop.trainer.divergence import Comparison
 from glassloop.trainer.model import attention
 from glassloop.trainer.model.attention import SharedPrompts, compiled
 from glassloop.trainer.model.head import ChunkedHead, HeadLoss, read_logits
+from glassloop.trainer.model.original import open_model
 from glassloop.trainer.model.packing import Packed
 
 
@@ -56,19 +56,15 @@ def loading_device(config: Config, device: torch.device) -> torch.device:
 
 def load_model(config: ModelConfig, device: torch.device, key: str = "model.name") -> Any:
     """Load the model in eval mode. It stays there, since dropout would make two passes differ."""
+    dtype, trust = compute_dtype(config, device), config.trust_remote_code
     try:
-        model, report = AutoModelForCausalLM.from_pretrained(
-            config.name,
-            dtype=compute_dtype(config, device),
-            trust_remote_code=config.trust_remote_code,
-            output_loading_info=True,
-        )
+        model, missing = open_model(config.name, dtype, trust, config._as_causal_lm)
     except (OSError, ValueError, SafetensorError) as error:
         raise UserError(
             f"Cannot load '{config.name}' as a causal language model: "
             f"{str(error).strip().splitlines()[0]} Check {key}."
         ) from None
-    if missing := sorted(report["missing_keys"]):
+    if missing:
         raise UserError(
             f"'{config.name}' has no weights for {', '.join(missing[:3])}, which would start at "
             f"random. Set {key} to a whole causal language model."
@@ -158,7 +154,9 @@ class LogprobModel(nn.Module):
         return self.head(states, targets, self.temperature, teacher, loss)
 
     def layers(self) -> list[Any]:
-        return [m for m in self.model.modules() if isinstance(m, GradientCheckpointingLayer)]
+        """List the text model's layers. A tower's layers have no parameters left."""
+        layers = (m for m in self.model.modules() if isinstance(m, GradientCheckpointingLayer))
+        return [layer for layer in layers if list(layer.parameters())]
 
 
 @cache

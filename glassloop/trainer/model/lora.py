@@ -159,11 +159,16 @@ def round_stochastically(exact: Tensor, dtype: torch.dtype, name: str) -> Tensor
 
 
 def _targets(model: Any, wanted: list[str]) -> dict[str, nn.Module]:
-    """Find the layers that get an adapter. The head gets none, since it is computed in chunks."""
+    """Find the layers that get an adapter. The head gets none, since it is computed in chunks.
+
+    Neither does a tower, whose weights are not parameters.
+    """
     linear = {
         name: module
         for name, module in model.named_modules()
-        if type(module) in (nn.Linear, Conv1D) and module is not model.get_output_embeddings()
+        if type(module) in (nn.Linear, Conv1D)
+        and isinstance(module.weight, nn.Parameter)
+        and module is not model.get_output_embeddings()
     }
     known = sorted({name.rpartition(".")[2] for name in linear})
     for target in wanted:

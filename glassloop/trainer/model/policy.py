@@ -14,6 +14,7 @@ from glassloop.trainer.model.logprob_model import LogprobModel, identity, load_m
 from glassloop.trainer.model.probe import take_best_route
 from glassloop.trainer.model.rounding import UpdateSurvival
 from glassloop.trainer.model.runner import ForwardOutput, MicroBatchRunner
+from glassloop.trainer.model.towers import TOWERS, is_multimodal
 from glassloop.trainer.model.zero import FrozenModel, ZeroModel
 from glassloop.trainer.perf import forward_flops
 from glassloop.trainer.teachers.base import Teacher
@@ -32,11 +33,17 @@ class Policy:
         self.model = scorer.model
         # A resumed run loads its reference from model.name again, so these must not change.
         self.fixed = {"model.dtype": config.model.dtype, "model.name": identity(self.model)}
+        self.original = self.model.original
+        if cluster.rank == 0:  # No other rank writes a model.
+            self.original = self.original.in_memory()
+        self._note_what_is_not_trained()
         self.adapted = bool(config.model.lora_rank)
         if self.adapted:
             lora.add_adapters(self.model, config)
-            trained, total = (self.model.num_parameters(only_trainable=x) for x in (True, False))
-            log.info(f"LoRA trains {trained:,} of {total:,} weights.")
+        self.trained_weights = self.model.num_parameters(only_trainable=True)
+        if self.adapted:
+            total = self.model.num_parameters()
+            log.info(f"LoRA trains {self.trained_weights:,} of {total:,} weights.")
         self.route_note = take_best_route(scorer, tokenizer, cluster, config.train)
         log.info(f"Training on the {self.route_note}.")
         self.route = scorer.route
@@ -79,6 +86,22 @@ class Policy:
     def weights(self) -> Iterator[tuple[str, Tensor]]:
         """Yield each weight, gathered from its shards, with any LoRA adapter merged in."""
         return lora.merged(self.model, self.optimizer.weights(self.model))
+
+    def _note_what_is_not_trained(self) -> None:
+        original = self.original
+        if is_multimodal(original.config) and not self.config.model._as_causal_lm:
+            self.fixed[TOWERS] = "frozen"
+            kept = sum(map(Tensor.numel, original.towers.values()))
+            log.info(
+                f"Training the text model of {type(self.model).__name__}. Its other "
+                f"{kept:,} weights are kept as they are."
+            )
+        parts = original.config, original.config.get_text_config()
+        if any(getattr(part, "output_router_logits", False) for part in parts):
+            log.warning(
+                "The model's config sets output_router_logits, but the routers' auxiliary "
+                "load-balancing loss is not applied. Saved models keep the config's values."
+            )
 
     def _load(self) -> LogprobModel:
         config = self.config

@@ -85,4 +85,5 @@ class LocalTeacher(Teacher):
 
     def _load(self, device: torch.device) -> Any:
         settings = self._config.model.model_copy(update={"name": self._config.teacher.model})
+        settings._as_causal_lm = False  # No checkpoint holds this model's weights.
         return load_model(settings, device, "teacher.model")
