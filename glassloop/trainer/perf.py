@@ -14,6 +14,7 @@ from glassloop.clock import Clock
 from glassloop.configs.schema import TrainConfig
 from glassloop.distributed import Cluster, join_cluster
 from glassloop.trainer.model.packing import Work
+from glassloop.trainer.model.towers import below_head
 
 # Dense bfloat16 FLOP/s by NVIDIA's data sheets. The first name that matches counts.
 _PEAKS = {"NVL": 835e12, "H100 PCIe": 756e12, "H100": 989e12, "H200": 989e12, "A100": 312e12}
@@ -31,7 +32,7 @@ def forward_flops(model: Any, trained_only: bool = False) -> Callable[[Work], in
     layers = sum(
         # transformers stacks a layer's experts in one tensor, and a token visits only some.
         parameter[0].numel() * chosen if name.endswith(".experts") else parameter.numel()
-        for name, module in model.base_model.named_modules()
+        for name, module in below_head(model).named_modules()
         if not isinstance(module, torch.nn.Embedding)
         for parameter in module.parameters(recurse=False)
         if parameter.requires_grad or not trained_only

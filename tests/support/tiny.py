@@ -4,6 +4,8 @@ import json
 
 import numpy as np
 import torch
+import transformers
+from support.multimodal import MULTIMODAL, make_multimodal
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
@@ -98,9 +100,12 @@ def make_tokenizer(template=TEMPLATE, foreign=False):
 
 
 def make_model(folder, kind):
-    family, settings = KINDS[kind]
     torch.manual_seed(0)
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **SHAPE | settings))
+    if kind in MULTIMODAL:
+        model = make_multimodal(kind, SHAPE, folder)
+    else:
+        family, settings = KINDS[kind]
+        model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **SHAPE | settings))
     if kind == "phi":
         torch.nn.init.normal_(model.lm_head.bias)
     if kind == "buffers":
@@ -120,7 +125,8 @@ def configure(model, *overrides):
 
 
 def open_model(folder, dtype=torch.float32):
-    return AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, attn_implementation="eager")
+    own_class = getattr(transformers, AutoConfig.from_pretrained(folder).architectures[0])
+    return own_class.from_pretrained(folder, dtype=dtype, attn_implementation="eager")
 
 
 def plain_logprobs(model, prompt, response, temperature=1.0):

@@ -4,6 +4,7 @@ import os
 import traceback
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import cache, partial
 from typing import Any
 
@@ -13,6 +14,7 @@ from transformers.core_model_loading import revert_weight_conversion
 from glassloop.configs.schema import Config
 from glassloop.dependencies import fix_for
 from glassloop.errors import UserError, did_you_mean
+from glassloop.rollout.engines import text_model
 from glassloop.rollout.engines.base import Completion, Request
 from glassloop.rollout.engines.stops import StopTexts
 from glassloop.rollout.tokenizer import open_tokenizer
@@ -81,6 +83,10 @@ class VllmEngine:
             "config_format": "hf",
             "load_format": "hf",
         }
+        no_torchvision = text_model.lacks_torchvision(model_config)
+        self._as_text_model = no_torchvision and bool(text_model.text_architecture(model_config))
+        if self._as_text_model:
+            args |= {"hf_overrides": text_model.text_config, "load_format": _text_loader()}
         groups = config.rollout.prompts_per_step + config.rollout.spare_groups
         engines = torch.distributed.get_world_size() // config.rollout.tensor_parallel
         samples = -(-groups // engines) * config.rollout.samples_per_prompt
@@ -98,10 +104,13 @@ class VllmEngine:
                 self.llm = self._vllm.LLM(**args | config.rollout.engine_args)
         except Exception as error:  # vLLM refuses models and settings with errors of any type
             traceback.print_exc()  # to the run's log
+            needs = no_torchvision and not self._as_text_model
             raise UserError(
                 f"vLLM cannot start with {config.model.name}: {error!s:.600}\nCheck the model, "
                 "rollout.engine_args and rollout.gpu_memory_utilization, or set "
                 "rollout.engine=transformers."
+                + " vLLM's class for this model may need torchvision, which is missing."
+                * needs
             ) from None
         self._asleep = False
         model = config.model.name, config.model.trust_remote_code, "model.name"
@@ -165,7 +174,7 @@ class VllmEngine:
         if self._asleep:
             torch.cuda.empty_cache()
             self.llm.wake_up(tags=["weights"])
-        self.llm.apply_model(lambda target: _load(target, model, weights))
+        self.llm.apply_model(lambda target: _load(target, model, weights, self._as_text_model))
         if self._asleep:
             self.llm.wake_up(tags=["kv_cache"])
             self._asleep = False
@@ -198,11 +207,28 @@ def _completion(result: Any) -> Completion:
     return Completion(result.request_id, list(output.token_ids), logprobs, output.finish_reason)
 
 
-def _load(target: Any, model: Any, weights: Iterable[tuple[str, Any]]) -> None:
+@cache
+def _text_loader() -> str:
+    """Register a loader that reads only a multimodal model's text weights, and return its name."""
+    from vllm.model_executor.model_loader import DefaultModelLoader, register_model_loader
+
+    class TextLoader(DefaultModelLoader):
+        def __init__(self, load_config: Any) -> None:
+            super().__init__(replace(load_config, load_format="hf"))
+
+        def get_all_weights(self, model_config: Any, model: Any) -> Any:
+            return text_model.text_weights(model, super().get_all_weights(model_config, model))
+
+    register_model_loader("glassloop_text")(TextLoader)
+    return "glassloop_text"
+
+
+def _load(target: Any, model: Any, weights: Iterable[tuple[str, Any]], as_text: bool) -> None:
     # vLLM reads a checkpoint's layout, which transformers changes on loading (it fuses experts).
     # `revert_weight_conversion` is the undocumented inverse that `save_pretrained` uses.
     stored = (revert_weight_conversion(model, {name: tensor}) for name, tensor in weights)
-    loaded = target.load_weights(pair for tensors in stored for pair in tensors.items())
+    pairs = (pair for tensors in stored for pair in tensors.items())
+    loaded = target.load_weights(text_model.text_weights(target, pairs) if as_text else pairs)
     missed = {name for name, _ in target.named_parameters()} - loaded if loaded is not None else ()
     if missed:
         raise UserError(

@@ -24,13 +24,11 @@ def cannot_write(path: Path, error: Exception) -> Exception:
     if _is_memory(error):
         return error
     existing = next(folder for folder in path.absolute().parents if folder.is_dir())
-    if _is_full(existing, error):
-        advice = f"Its disk is full. What was saved before is whole. {_MAKE_ROOM}"
-    elif isinstance(error, OSError):
-        advice = "Correct that, or write to another folder. What was saved before is whole."
-    else:
-        advice = "What was saved before is whole. If this is about a file of the model, correct it."
-    return UserError(f"Cannot write {path}: {type(error).__name__}: {error!s:.600}\n{advice}")
+    fix = "Correct that, in the run's folder or in the model's files, and try again."
+    return UserError(
+        f"Cannot write {path}: {type(error).__name__}: {error!s:.600}\nWhat was saved before is "
+        f"whole. {f'The disk is full. {_MAKE_ROOM}' if _is_full(existing, error) else fix}"
+    )
 
 
 def check_room(folder: Path, what: str, size: int) -> None:

@@ -19,6 +19,7 @@ from glassloop.trainer.model.attention import SharedPrompts, compiled
 from glassloop.trainer.model.head import ChunkedHead, HeadLoss, read_logits
 from glassloop.trainer.model.original import open_model
 from glassloop.trainer.model.packing import Packed
+from glassloop.trainer.model.towers import below_head
 
 
 class ForwardMode(Enum):
@@ -59,7 +60,7 @@ def load_model(config: ModelConfig, device: torch.device, key: str = "model.name
     dtype, trust = compute_dtype(config, device), config.trust_remote_code
     try:
         model, missing = open_model(config.name, dtype, trust, config._as_causal_lm)
-    except (OSError, ValueError, SafetensorError) as error:
+    except (OSError, ValueError, SafetensorError, ImportError, NotImplementedError) as error:
         raise UserError(
             f"Cannot load '{config.name}' as a causal language model: "
             f"{str(error).strip().splitlines()[0]} Check {key}."
@@ -68,6 +69,11 @@ def load_model(config: ModelConfig, device: torch.device, key: str = "model.name
         raise UserError(
             f"'{config.name}' has no weights for {', '.join(missing[:3])}, which would start at "
             f"random. Set {key} to a whole causal language model."
+        )
+    if model.get_output_embeddings() is None:
+        raise UserError(
+            f"transformers' {type(model).__name__} names no output head for text. "
+            f"Set {key} to a causal language model."
         )
     if getattr(model.config.get_text_config(), "attn_logit_softcapping", None):
         model.set_attn_implementation("eager")  # transformers' SDPA ignores the soft cap.
@@ -148,7 +154,7 @@ class LogprobModel(nn.Module):
         if self.route is ForwardMode.PLAIN:
             states = self.model(**inputs).logits
         else:
-            states = self.model.base_model(**inputs).last_hidden_state
+            states = below_head(self.model)(**inputs).last_hidden_state
         states = states.flatten(0, 1).index_select(0, batch.predictors)
         targets = None if as_teacher else batch.targets
         return self.head(states, targets, self.temperature, teacher, loss)

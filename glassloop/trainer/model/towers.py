@@ -24,7 +24,11 @@ TOWERS = "model.towers"
 def is_multimodal(config: Any) -> bool:
     """Whether the config describes a decoder with towers, and was not saved from the text alone."""
     kind = type(config)
-    if kind not in MODEL_FOR_MULTIMODAL_LM_MAPPING or config.is_encoder_decoder:
+    if (
+        config.is_encoder_decoder
+        or not config.sub_configs
+        or kind not in MODEL_FOR_MULTIMODAL_LM_MAPPING
+    ):
         return False
     whole, causal = (
         MODEL_FOR_MULTIMODAL_LM_MAPPING[kind],
@@ -33,13 +37,19 @@ def is_multimodal(config: Any) -> bool:
     return causal in (None, whole) or causal.__name__ not in (config.architectures or ())
 
 
+def below_head(model: Any) -> Any:
+    """Return the module that turns tokens into the hidden states that the head reads."""
+    return model.get_decoder() if model.base_model is model else model.base_model
+
+
 def tower_modules(model: Any) -> dict[str, nn.Module]:
     """Find the modules outside the decoder and the head, and any inside that text never reaches."""
     decoder, text_config = model.get_decoder(), model.config.get_text_config()
     text = {*decoder.modules(), model.get_input_embeddings(), model.get_output_embeddings()}
-    for module in decoder.modules():
-        if _is_encoder(module, text_config) or "CrossAttention" in type(module).__name__:
-            text -= set(module.modules()) if module is not decoder else set()
+    for module in set(decoder.modules()) - {decoder}:
+        holds_encoder = any(_is_encoder(part, text_config) for part in module.modules())
+        if holds_encoder or "CrossAttention" in type(module).__name__:
+            text -= set(module.modules())
     return {name: module for name, module in model.named_modules() if module not in text}
 
 

@@ -1,0 +1,112 @@
+"""A saved model has the original's settings, and start-up finds what would stop a save."""
+
+import errno
+import json
+import shutil
+
+import pytest
+from safetensors import SafetensorError
+from support.runs import read_steps, train, weights, write_task
+from support.tiny import open_model
+from transformers import PreTrainedTokenizerBase
+
+from glassloop import UserError
+from glassloop.scripts.cli import main
+from glassloop.trainer.checkpoint.shortage import cannot_write
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture
+def task(tmp_path, models):
+    settings = ["rollout={engine: transformers, prompts_per_step: 2, max_new_tokens: 10}"]
+    settings += ["train={steps: 1, save_every: 1}", "metrics.report=false", "data.eval=null"]
+    return [f"model.name={models()}", *write_task(tmp_path), *settings]
+
+
+def read(folder, name):
+    return json.loads((folder / name).read_text())
+
+
+def with_settings(model, folder, **settings):
+    shutil.copytree(model, folder)
+    (folder / "config.json").write_text(json.dumps(read(folder, "config.json") | settings))
+    return folder
+
+
+def saved_models(run, tmp_path):
+    assert main(["export", str(run / "checkpoints/step_000001"), f"{tmp_path}/out"]) == 0
+    return run / "model", tmp_path / "out"
+
+
+@pytest.mark.parametrize(("file", "rank"), [("generation_config.json", 0), ("config.json", 4)])
+def test_sampling_defaults_without_do_sample_are_saved(models, task, tmp_path, file, rank):
+    defaults = {"temperature": 0.7, "top_p": 0.8, "length_penalty": 2.0}
+    source = with_settings(
+        models(), tmp_path / "source", **defaults if file == "config.json" else {}
+    )
+    (source / "generation_config.json").unlink()
+    if file == "generation_config.json":
+        (source / file).write_text(json.dumps(defaults))
+    run = train(task, tmp_path / "run", f"model={{name: '{source}', lora_rank: {rank}}}")
+    for folder in saved_models(run, tmp_path):
+        found = open_model(folder).generation_config
+        assert {key: getattr(found, key) for key in defaults} == defaults and not found.do_sample
+
+
+def test_a_config_s_extra_outputs_change_nothing_and_are_saved(models, task, tmp_path, capfd):
+    plain = train(task, tmp_path / "plain", f"model.name={models('moe')}")
+    assert "auxiliary" not in capfd.readouterr().out
+    settings = {"output_router_logits": True, "router_aux_loss_coef": 10.0}
+    settings |= {"output_attentions": True, "output_hidden_states": True}
+    source = with_settings(models("moe"), tmp_path / "source", **settings)
+    run = train(task, tmp_path / "run", f"model.name={source}")
+    assert "auxiliary load-balancing loss is not applied" in capfd.readouterr().out
+    assert read_steps(run)[1]["optimization/grad_norm"] > 0
+    assert (weights(run / "model") - weights(plain / "model")).abs().max() < 1e-6
+    for folder in saved_models(run, tmp_path):
+        assert read(folder, "config.json").items() >= settings.items()
+
+
+def assert_refused_at_start_up(task, run, message):
+    with pytest.raises(UserError, match=message):
+        train(task, run)
+    assert not (run / "metrics.jsonl").exists() and not list(run.glob(".*partial"))
+
+
+def test_a_tokenizer_that_cannot_be_saved_is_found_at_start_up(task, tmp_path, monkeypatch):
+    def refuse(*_, **__):
+        raise TypeError("it cannot be serialised")
+
+    monkeypatch.setattr(PreTrainedTokenizerBase, "save_pretrained", refuse)
+    assert_refused_at_start_up(task, tmp_path / "run", "has not begun.*cannot be serialised")
+
+
+def test_a_broken_link_for_the_checkpoints_is_found_at_start_up(task, tmp_path):
+    (tmp_path / "run").mkdir()
+    (tmp_path / "run/checkpoints").symlink_to(tmp_path / "unmounted")
+    assert_refused_at_start_up(task, tmp_path / "run", "has not begun.*run/checkpoints")
+
+
+@pytest.mark.parametrize(("size", "what"), [(3, "The trained model"), (15, "A checkpoint")])
+def test_a_disk_without_room_is_found_at_start_up(models, task, tmp_path, monkeypatch, size, what):
+    usage = shutil.disk_usage(tmp_path)._replace(free=size * len(weights(models())))
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: usage)
+    assert_refused_at_start_up(task, tmp_path / "run", f"{what} needs at least")
+
+
+@pytest.mark.parametrize(
+    ("error", "full"),
+    [
+        (OSError(errno.ENOSPC, "No space left on device"), True),
+        (OSError(errno.EDQUOT, "Disk quota exceeded"), True),
+        (SafetensorError("I/O error: No space left on device (os error 28)"), True),
+        (OSError(errno.EACCES, "Permission denied"), False),
+        (SafetensorError("I/O error: File too large (os error 27)"), False),
+        (RuntimeError("unexpected pos 64 vs 0"), False),
+        (ValueError("GenerationConfig is invalid"), False),
+    ],
+)
+def test_only_a_full_disk_is_blamed(tmp_path, error, full):
+    said = str(cannot_write(tmp_path / "model", error))
+    assert str(error) in said and ("disk is full" in said) == ("Make room" in said) == full
