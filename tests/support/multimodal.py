@@ -56,6 +56,7 @@ def make_multimodal(kind, shape, folder):
     """Return the model, and write its processor's files."""
     family, text, vision = deepcopy(MULTIMODAL[kind])
     config = AutoConfig.for_model(family, text_config=shape | text, vision_config=vision)
+    config.tie_word_embeddings = (shape | text)["tie_word_embeddings"]
     if family == "gemma3":
         config.mm_tokens_per_image = 4
     model = AutoModelForMultimodalLM.from_config(config)

@@ -24,16 +24,10 @@ TOWERS = "model.towers"
 def is_multimodal(config: Any) -> bool:
     """Whether the config describes a decoder with towers, and was not saved from the text alone."""
     kind = type(config)
-    if (
-        config.is_encoder_decoder
-        or not config.sub_configs
-        or kind not in MODEL_FOR_MULTIMODAL_LM_MAPPING
-    ):
+    whole = MODEL_FOR_MULTIMODAL_LM_MAPPING.get(kind, None)
+    if not (whole and config.sub_configs) or config.is_encoder_decoder:
         return False
-    whole, causal = (
-        MODEL_FOR_MULTIMODAL_LM_MAPPING[kind],
-        MODEL_FOR_CAUSAL_LM_MAPPING.get(kind, None),
-    )
+    causal = MODEL_FOR_CAUSAL_LM_MAPPING.get(kind, None)
     return causal in (None, whole) or causal.__name__ not in (config.architectures or ())
 
 

@@ -145,6 +145,17 @@ def test_adapters_go_on_the_text_model_and_load_with_peft(models, task, tmp_path
         assert_only_text_changed(folder, source)
 
 
+@pytest.mark.parametrize(("kind", "rank"), [("gemma3_vision", 0), ("mistral3_vision", 4)])
+@pytest.mark.cpu_vllm
+def test_vllm_follows_the_text_model(models, task, tmp_path, kind, rank):
+    source = shutil.copytree(models(kind), tmp_path / "source")
+    if kind == "mistral3_vision":  # vLLM would prefer these files, in Mistral's own format.
+        (source / "params.json").write_text("{}")
+        shutil.copy(source / "model.safetensors", source / "consolidated.safetensors")
+    task += [f"model={{name: '{source}', lora_rank: {rank}}}", "rollout.engine=vllm"]
+    assert_on_policy(train(task, tmp_path / "run"))
+
+
 @pytest.mark.parametrize(("kind", "rank"), [("gemma3_vision", 0), ("qwen35_vision", 4)])
 def test_a_checkpoint_from_before_towers_were_frozen_resumes_and_exports(
     models, task, tmp_path, monkeypatch, kind, rank
