@@ -9,7 +9,6 @@ import torch
 from safetensors import SafetensorError
 from torch import nn
 from torch.utils.checkpoint import checkpoint
-from transformers import AutoModelForCausalLM
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from glassloop.configs.schema import Config, ModelConfig
@@ -18,7 +17,9 @@ from glassloop.trainer.divergence import Comparison
 from glassloop.trainer.model import attention
 from glassloop.trainer.model.attention import SharedPrompts, compiled
 from glassloop.trainer.model.head import ChunkedHead, HeadLoss, read_logits
+from glassloop.trainer.model.original import open_model
 from glassloop.trainer.model.packing import Packed
+from glassloop.trainer.model.towers import below_head
 
 
 class ForwardMode(Enum):
@@ -56,22 +57,23 @@ def loading_device(config: Config, device: torch.device) -> torch.device:
 
 def load_model(config: ModelConfig, device: torch.device, key: str = "model.name") -> Any:
     """Load the model in eval mode. It stays there, since dropout would make two passes differ."""
+    dtype, trust = compute_dtype(config, device), config.trust_remote_code
     try:
-        model, report = AutoModelForCausalLM.from_pretrained(
-            config.name,
-            dtype=compute_dtype(config, device),
-            trust_remote_code=config.trust_remote_code,
-            output_loading_info=True,
-        )
-    except (OSError, ValueError, SafetensorError) as error:
+        model, missing = open_model(config.name, dtype, trust, config._as_causal_lm)
+    except (OSError, ValueError, SafetensorError, ImportError, NotImplementedError) as error:
         raise UserError(
             f"Cannot load '{config.name}' as a causal language model: "
             f"{str(error).strip().splitlines()[0]} Check {key}."
         ) from None
-    if missing := sorted(report["missing_keys"]):
+    if missing:
         raise UserError(
             f"'{config.name}' has no weights for {', '.join(missing[:3])}, which would start at "
             f"random. Set {key} to a whole causal language model."
+        )
+    if model.get_output_embeddings() is None:
+        raise UserError(
+            f"transformers' {type(model).__name__} names no output head for text. "
+            f"Set {key} to a causal language model."
         )
     if getattr(model.config.get_text_config(), "attn_logit_softcapping", None):
         model.set_attn_implementation("eager")  # transformers' SDPA ignores the soft cap.
@@ -152,13 +154,15 @@ class LogprobModel(nn.Module):
         if self.route is ForwardMode.PLAIN:
             states = self.model(**inputs).logits
         else:
-            states = self.model.base_model(**inputs).last_hidden_state
+            states = below_head(self.model)(**inputs).last_hidden_state
         states = states.flatten(0, 1).index_select(0, batch.predictors)
         targets = None if as_teacher else batch.targets
         return self.head(states, targets, self.temperature, teacher, loss)
 
     def layers(self) -> list[Any]:
-        return [m for m in self.model.modules() if isinstance(m, GradientCheckpointingLayer)]
+        """List the text model's layers. A tower's layers have no parameters left."""
+        layers = (m for m in self.model.modules() if isinstance(m, GradientCheckpointingLayer))
+        return [layer for layer in layers if list(layer.parameters())]
 
 
 @cache
