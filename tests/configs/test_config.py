@@ -259,5 +259,5 @@ def test_a_dry_run_shows_a_prompt_and_writes_nothing(models, tmp_path, monkeypat
 
 
 def test_a_key_with_no_value_in_braces_is_null():
-    assert load_config("quickstart", ["data={eval:, train: basics}"]).data.eval is None
-    assert load_config("quickstart", ["data={eval:}"]).data.eval is None
+    assert load_config("quickstart", ["data={eval:, train: basics}"]).data.eval == []
+    assert load_config("quickstart", ["data={eval:}"]).data.eval == []

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import torch
-from support.tiny import make_groups, open_model, plain_scores
+from support.tiny import make_groups, make_tokenizer, open_model, plain_scores
 from support.updates import (
     ADVANTAGES,
     SMOOTH,
@@ -133,6 +133,7 @@ def test_update_survival_is_the_projection_over_all_weights(cluster, models, sta
 def test_bfloat16_tracks_float32_at_a_small_learning_rate(cluster, models, tmp_path, stage):
     """Fifty steps of 1e-6 are below bfloat16's resolution at these weights."""
     open_model(models(), torch.bfloat16).save_pretrained(tmp_path)  # on the first rank only
+    make_tokenizer().save_pretrained(tmp_path)
     rounded = cluster.gather(tmp_path)[0]
     changes = []
     for dtype in ("float32", "bfloat16"):

@@ -159,7 +159,8 @@ class Grader(AbstractContextManager["Grader"]):
                 parts[name] = self._built_in(process, name, problem, arguments)
             else:
                 start, limits = time.monotonic(), self._limits(name)
-                parts[name] = process.grade((name, arguments), *limits, spent_s)
+                plain = arguments | {"response": str(response)}  # without a TurnText's marks
+                parts[name] = process.grade((name, plain), *limits, spent_s)
                 spent_s += time.monotonic() - start
             if parts[name].error and process.worker.poll() is not None:
                 return parts[name]
