@@ -19,23 +19,31 @@ READINGS = ("its label", "its letter", "an index from 0", "its text", "an index 
 # If words follow a letter, it must be a capital, and neither the article `A` nor the pronoun `I`.
 _LETTER = (
     r"(?:(?i:option|choice|letter) )?[(\[]?"
-    r"([A-Ja-j](?= *$|[)\]:,/!]|\.(?!\w)| (?:or|and|is|because|since)\b| [-–(])"
+    r'([A-Ja-j](?= *$|[)\]:,/!"]|\.(?!\w)| (?:or|and|is|as|because|since)\b| [-–(])'
     r"|[B-HJ](?= )|A(?= \W))"
 )
-_LEADING = re.compile(rf"[\s>#:*-]*{_LETTER}", re.M)
-# This matches a second letter that is offered along with the first, as in `A or B`.
+_LEADING = re.compile(rf"[\s>#:*✅✔️👉-]*{_LETTER}", re.M)
+# This matches a second letter that is offered along with the first, as in `A or B`. Letters in an
+# option's own text are not, as in `(B) I and II` or `(B) Vitamin A or D`.
 _FURTHER = re.compile(
-    r"(?:[^\n.]*?\bor(?: maybe| perhaps| possibly)? |[\s)\].,;/&]*(?:and )?)"
-    r"(?i:option )?\(?\b([A-J]|[b-hj])(?=\)|[.,;/]|\s*$| or | and |\s[A-J]\b)",
+    r"(?:(?:(?!\b[A-J]\b(?! think))[^\n.])*?\bor |[^\n.]*?\bor (?:maybe|perhaps|possibly) "
+    r"|(?![).:] +[A-J](?![).:]|$))[\s)\].,;/&]*(?:and )?)"
+    r"(?i:option )?\(?\b([A-J]|[b-hj])(?=\)|[.,;/]|\s*$| or | and | are both |\s[A-J]\b)",
     re.M,
 )
 _LABEL = re.compile(r"(?<!\S)\(?([A-J])[).:]\s+(?=\S)")
 _IN_PROSE = re.compile(
     r"(?:(?i:option|choice|choose|select|pick|go with|it is|it's) \(?|(?<!\S)\()([A-J])\b(?![-'])"
+    r"|\b(?:leaves|left with|(?:choice|correct \w+) is) ([A-J])$"
     r"|\b([A-J])\)? is (?:the )?(?:correct|right|best|answer)"
-    r"|\b(?i:therefore|so|thus|hence|think),? ([A-J])$"
+    r"|\b(?i:therefore|so|thus|hence|think|sorry)[,:]? ([A-J])$"
 )
 _IS_NOT = re.compile(r"\)? (?:(?:is|does|can|could|would|will)(?: ?not|n['’]t)|can['’]t)\b")
+_CONCLUDES = re.compile(
+    r"\b(?:so|thus|hence|therefore|answer|correct|right|best|choose|pick|select|go with)\b"
+    r"|\b(?:wait|sorry)\b|\bit(?: is|'s) \(?(?-i:[A-J])\b",
+    re.I,
+)
 _SPACES = re.compile(r"(?:\\q?quad|\\[,; ]|[ ~])+")
 
 
@@ -127,33 +135,54 @@ def final_letter(text: str) -> str | None:
         answers = [_SPACES.sub(" ", undecorated(answer)) for answer in stated.answers]
         if any(map(_lists_options, answers)):
             return None
-        letters = {letter for answer in answers for letter in _letters(answer)}
+        letters = {x for answer in answers for x in _leading(answer, True) or _in_prose(answer)}
     else:
-        text = undecorated(text)
-        last_line = text.rpartition("\n")[2]
-        # After a list of the options, only a line that is not one of them can choose.
-        if _lists_options(text):
-            letters = set() if _LABEL.search(last_line) else _letters(last_line)
-        else:
-            letters = _letters(last_line) or _leading(text)
+        letters = _unmarked(undecorated(text))
     return letters.pop() if len(letters) == 1 else None
 
 
-def _letters(text: str) -> set[str]:
+def _unmarked(text: str) -> set[str]:
+    last_line = text.rpartition("\n")[2]
+    concludes = _CONCLUDES.search(last_line) or (_leading(last_line) and len(last_line) < 4)
+    if _opens_with_answer(text) and not concludes:
+        return _leading(text)
+    # After a list of the options, only a line that is not one of them can choose.
     if _lists_options(text):
-        return set()
+        return set() if _LABEL.search(last_line) else _letters(last_line)
+    return _letters(last_line) or _leading(text)
+
+
+def _opens_with_answer(text: str) -> bool:
+    """Whether the first paragraph is one option, and not the first in a review of them all."""
+    opening, _, rest = text.partition("\n\n")
+    label = re.fullmatch(r"\(?([A-J])(?:[).:].*)?", opening)
+    if not (label and rest) or _lists_options(opening):
+        return False
+    return not (_LABEL.match(rest) or (label[1] == "A" and "B" in _LABEL.findall(rest)))
+
+
+def _letters(text: str) -> set[str]:
+    # `A is a gas. That leaves B.` opens with a letter that it only discusses.
+    if re.match(r"[A-J] is (?!the |correct|right|best).*[.!?] ", text) and _in_prose(text):
+        return _in_prose(text)
     return _leading(text) or _in_prose(text)
 
 
-def _leading(text: str) -> set[str]:
+def _leading(text: str, marked: bool = False) -> set[str]:
+    """After a mark, the words that follow a label are the option, as in `(B) does not change`."""
     match = _LEADING.match(text)
-    if not match or is_denied(text, *match.span(1)) or _IS_NOT.match(text, match.end()):
+    if not match or is_denied(text, *match.span(1), marked):
+        return set()
+    is_label = marked and text.startswith(")", match.end())
+    if _IS_NOT.match(text, match.end()) and not is_label:
         return set()
     return _with_further(text, match)
 
 
 def _in_prose(text: str) -> set[str]:
     sentence = re.split(r"[.!?]\s+", text)[-1]
+    claim = re.split(r",? (?:because|since) ", sentence)[0]  # a reason may well be negative
+    sentence = claim if _IN_PROSE.search(claim) else sentence
     if re.search(r"\b(?:not|wrong|incorrect)\b|n't", sentence):
         return set()
     matches = list(_IN_PROSE.finditer(sentence))

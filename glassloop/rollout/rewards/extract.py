@@ -6,7 +6,7 @@ from decimal import Decimal
 from typing import Any, NamedTuple
 
 from glassloop.rollout.data.columns import from_cell
-from glassloop.rollout.rewards.hedges import earlier_offers, holds_denial, is_denied, other_offers
+from glassloop.rollout.rewards import hedges
 
 _BOX = re.compile(r"\\(?:boxed|fbox|framebox)(?:\s*\{|\s+([^\s$]+))")
 _TAG = re.compile(r"<answer>((?:(?!<answer>).)*?)(?:</answer>|\Z)", re.I | re.S)
@@ -14,9 +14,10 @@ _TAG = re.compile(r"<answer>((?:(?!<answer>).)*?)(?:</answer>|\Z)", re.I | re.S)
 _END_MARK = r"(?:####(?!#)\s*|^(?-i:A):)(?P<text>[ *$-]*[\d,./]*\d[ *.]*$|.*(?=\s*\Z))"
 # Phrases such as "The answer is ...". A lookahead captures the answer, so a line may hold several.
 _PHRASE = (
-    r"(?<!this )(?<!that )(?<!your )(?<!find the )(?<!get the )"
+    r"(?<!this )(?<!that )(?<!your )(?<!find the )(?<!get the )(?<!is the correct )"
     r'(?:\banswer(?: to [^\n.:]{1,40}?)?|\b(?:correct|best|right) (?:option|choice))[*_" ]*'
-    r"(?:(?:is|would be|should be|must be|will be)\b[*_ ]*:?|[:=：]|(?<=final answer)\**$)"
+    r"(?:(?:is|would be|should be|must be|will be)\b[*_ ]*:?|[:=：]|-(?= \S+$)"
+    r"|(?<=final answer)\**$)"
     r"(?![*_ ]*(?:correct|right|wrong|incorrect|not|consistent|reasonable|as follows)\b)[*_]*\s*"
     # The answer is a whole displayed formula, a whole list of options, or the rest of the line.
     r"(?=(?P<text>\\\[[\s\S]*?\\\]|\$\$[\s\S]*?\$\$|(?:^\W*[A-J][).:].*\n*){2,}|.*))"
@@ -24,12 +25,12 @@ _PHRASE = (
 # What may stand between two answers that are given together, as in `x = [1] or maybe x = [2]`.
 _CONNECTOR = re.compile(
     r"(?:[^\w=]|\b[a-z](?:_\d)? ?=|\b(?:and|or|maybe|perhaps|possibly|also|else|text|q?quad"
-    r"|it|is|could|might|be|the|final|alternatively)\b)*",
+    r"|it's|it|is|could|might|be|the|final|alternatively|more likely)\b)*",
     re.I,
 )
 _BARE = re.compile(r"[*$(]*(-?[\d,./]*\d|[A-J])[*$)]*(?:\.|$)(?!\d)")
 # The number or letter that an answer opens with.
-_OPENING = re.compile(r"(?:\\\(|[*$(])*(?:-?[\d,./]*\d|[A-J]\b)")
+_OPENING = re.compile(r"(?:\\\(|[*$(])*(?:-?[\d,./]*\d|-?\\[dt]?frac\{\d+\}\{\d+\}|[A-J]\b)")
 _WRAPPER = re.compile(r"\\(?:text(?:bf|it|rm|normal)?|math(?:bf|rm|it)|mbox)\s*\{([^{}]*)\}")
 
 
@@ -67,7 +68,7 @@ def gold_text(answer: Any) -> str:
 def stated_answers(text: str, letters: bool = False) -> Stated | None:
     """The last marked answer; None if there is no mark. With `letters`, `A:` is an option.
 
-    An answer that the text goes on to deny gives an empty list.
+    An answer that the text goes on to deny gives its correction, or an empty list.
     """
     # A stop text may have cut the closing tag off, so an open tag counts if none is closed.
     closed = re.match(r"(?is).*</answer>", text)
@@ -75,7 +76,7 @@ def stated_answers(text: str, letters: bool = False) -> Stated | None:
         content = "\n".join(dict.fromkeys(_last_answers(text, tags)))
         stated = stated_answers(content, letters) or Stated([content.strip()])
         return _in_context(text, tags[-1], stated, letters)
-    boxes = list(_boxes(text))
+    boxes = _standing(text, list(_boxes(text)))
     lines = [
         Span(m.start(), m.start("text") + len(first_sentence(m["text"])), m["text"].strip())
         for pattern in (_END_MARK, _PHRASE)
@@ -83,9 +84,12 @@ def stated_answers(text: str, letters: bool = False) -> Stated | None:
         if re.search(r"\w", m["text"]) and not (m[0][:2] == "A:" if letters else _is_heading(m))
     ]
     lines.sort()
+    # Once a value is marked, a mark that only speaks of an answer does not replace it.
+    given = min([*boxes, *(line for line in lines if _OPENING.match(line.text))], default=None)
+    lines = [x for x in lines if not (given and x > given and hedges.is_aside(text, *x[:2]))]
     # Remarks often follow a box, so a later mark replaces it only with a bare number or letter.
     if boxes and not (lines and lines[-1].start >= boxes[-1].end and _BARE.match(lines[-1].text)):
-        if not letters and holds_denial(undecorated(boxes[-1].text)):
+        if not letters and hedges.holds_denial(undecorated(boxes[-1].text)):
             return Stated([])
         return _in_context(text, boxes[-1], Stated(_last_answers(text, boxes), True), letters)
     if not lines:
@@ -93,17 +97,25 @@ def stated_answers(text: str, letters: bool = False) -> Stated | None:
     # If a sentence follows an earlier mark, it is a step of the solution and not another answer.
     rivals = [line for line in lines[:-1] if " " not in first_sentence(line.text)]
     last, stated = lines[-1], Stated(_last_answers(text, [*rivals, lines[-1]]))
-    opening = _OPENING.match(text, text.index(last.text, last.start))
-    return _in_context(text, last._replace(end=opening.end()) if opening else last, stated, letters)
+    if opening := _OPENING.match(text, text.index(last.text, last.start)):
+        last = Span(last.start, opening.end(), opening[0].removeprefix("\\(").strip("*$("))
+        if hedges.is_restated(text, last.end, last.text):
+            stated.answers[-1] = re.split(r",? \(?or\b", stated.answers[-1])[0]
+    return _in_context(text, last, stated, letters)
+
+
+def _standing(text: str, boxes: list[Span]) -> list[Span]:
+    """The boxes without a last one that only contrasts with the one before, as in `18, not 17`."""
+    differ = len(boxes) > 1 and boxes[-1].text != boxes[-2].text
+    return boxes[:-1] if differ and hedges.is_negated(text, *boxes[-1][:2]) else boxes
 
 
 def _in_context(text: str, span: Span, stated: Stated, letters: bool) -> Stated:
     """Drop the answers if the words around the last one deny it, and add any that they offer."""
-    if is_denied(text, span.start, span.end):
-        return Stated([])
-    unit = re.search(r"\\(?:text|mbox|mathrm)\{([^{}]*)\}$", span.text)
-    offers = other_offers(text, span.end, unit[1] if unit else "")
-    offers += earlier_offers(text, span.start)
+    if hedges.is_denied(text, span.start, span.end, marked=True):
+        return Stated(hedges.corrections(text, span.end))
+    offers = hedges.other_offers(text, span.end, span.text)
+    offers += hedges.earlier_offers(text, span.start, span.text)
     # A letter is an alternative only to a letter, and a number only to a number.
     lettered = letters or undecorated(span.text).strip("()").isalpha()
     offers = [x for x in offers if undecorated(x).strip("()").isalpha() == lettered]
