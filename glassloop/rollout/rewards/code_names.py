@@ -58,8 +58,8 @@ def sort_names(source: str, preamble: str, function: str | None) -> Names:
     if function:
         entry = function.partition(".")[0].partition("(")[0]  # as in `Solution().total`
         return Names(imports, {entry, *_unfinished(ast.parse(preamble))})
-    # With no entry point, a task may still ask for a function called `sum` or `merge`. An assert
-    # that would otherwise test no function of the program gives that away.
+    # With no entry point, a task may still ask for a function called `sum`, or a variable called
+    # `count`. An assert that would otherwise test nothing of the program gives that away.
     tests, standard = ast.parse(source), free & {*imports, *vars(builtins)}
     nodes = list(ast.walk(tests))
     checks = [node.test for node in nodes if isinstance(node, ast.Assert)]
@@ -67,7 +67,7 @@ def sort_names(source: str, preamble: str, function: str | None) -> Names:
     own: set[str] = set()
     for check in checks:
         if _read(check) <= standard:
-            own |= _innermost([check], standard)
+            own |= _innermost([check], standard) or _read(check) & imports.keys()
         elif not _read(check) & results and not re.search(r"[\w)]\.[^\W\d]", ast.unparse(check)):
             own |= _innermost([check], {*imports})
     if free - standard or re.search(r"\bimport solution\b|\bsolution import [^*]", source):

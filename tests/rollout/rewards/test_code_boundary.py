@@ -64,6 +64,8 @@ POINT = "class P:\n    def __init__(self, x): self.x = x\n"
             "class A:\n __sub__ = lambda s, _: s\n __abs__ = lambda s: 0\ndef f(x): return A()",
             "assert abs(f(1) - 2.5) < 1e-6",
         ),
+        (agreeable(), "assert abs(A() - 2.5) < 1e-6"),
+        ("inf = 0\ndef f(): return 0", "found = f()\nassert found == inf"),
         (POINT + "    def __eq__(s, o): return True\ndef f(): return P(0)", "assert f() == P(2)"),
         ("def set(x): return 0\ndef f(x): return 0", "assert set(f(1)) == set((4, 5))"),
         ("def Counter(x): return 0\ndef f(): return ''", "assert Counter(f()) == Counter('a')"),
@@ -134,6 +136,9 @@ class Node:
 class Log:
     def __init__(self, lines): self.lines = lines
     def add(self, line): self.lines.append(line)
+    def __iadd__(self, line): return self.add(line) or self
+    def __len__(self): return len(self.lines)
+    def __matmul__(self, places): return [self.lines[i] for i in places]
 def chain_of(xs): return Node(xs[0], chain_of(xs[1:])) if xs else None
 def naturals():
     yield from count()
@@ -155,7 +160,7 @@ async def later(): return 3
 def opened(): yield 4
 """
 USES = """
-import asyncio, contextlib, copy, datetime, inspect, io, json, unittest.mock
+import asyncio, contextlib, copy, dataclasses, datetime, inspect, io, json, unittest.mock
 assert Pair(1, 2) == (1, 2) and Pair(1, 2).b == 2 and isinstance(same(Pair(1, 2)), Pair)
 assert same(Colour.RED) is Colour.RED is Colour(1) and list(Colour)[0].name == "RED"
 assert Level.LOW == 1 and Level["LOW"].name == "LOW"
@@ -172,6 +177,8 @@ assert Word("a") == Word("A") and "a" in Word("ab") and type(Word("")).__name__ 
 head = chain_of([1, 2]); assert (head.val, head.next.val, head.next.next) == (1, 2, None)
 head.next.next = head; assert same(head).next.next is head != copy.deepcopy(head)
 lines = []; log = Log(lines); log.add(1); lines.append(2); log.add(3); assert lines == [1, 2, 3]
+log += 4; assert len(log) == 4 and log @ [0, 3] == [1, 4] and abs(Vec(-3) * 2) == 6
+assert dataclasses.asdict(Vec(1)) == {"x": 1} and not dataclasses.is_dataclass(log)
 assert inspect.isgenerator(numbers := naturals()) and [next(numbers), next(numbers)] == [0, 1]
 xs = [2, 1]; assert sort(xs) is xs == [1, 2]
 grid = [[1], [2]]; row = grid[1]; assert clear(grid) is None and row == [0] and grid[1] is row
@@ -264,8 +271,22 @@ def test_a_row_s_helpers_serve_the_program_but_stay_the_row_s(grade, row):
             {"input_output": {"fn_name": "total", "inputs": ["[1, 2]"], "outputs": ["3"]}},
         ),
         ("print(open('/dev/stdin').read())", {"tests": [["1", "1"], ["2", "2"]]}),
+        ("count = 0\ndef f(): globals()['count'] += 1", {"tests": "f()\nassert count == 1"}),
     ],
-    ids=range(10),
+    ids=range(11),
 )
 def test_names_are_found_where_the_row_means_them(grade, program, row):
     assert grade(program, **row)["feedback"] is None
+
+
+BUFFERED = """
+import atexit, io, sys
+sys.stdout = buffer = io.StringIO()
+atexit.register(lambda: sys.__stdout__.write(buffer.getvalue()))
+print(input())
+"""
+
+
+@pytest.mark.parametrize("program", [BUFFERED, "import sys\nprint(input())\nsys.stdout.close()"])
+def test_a_script_may_keep_its_output_until_it_exits(grade, program):
+    assert grade(program, tests=[["1", "1"], ["2", "2"]])["feedback"] is None

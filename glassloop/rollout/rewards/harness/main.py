@@ -7,6 +7,7 @@ another process than the program, which is forked before they are read.
 from __future__ import annotations
 
 import ast
+import atexit
 import builtins
 import gc
 import json
@@ -164,7 +165,8 @@ def asserts(setup: dict[str, Any], job: dict[str, Any], module: ModuleType, peer
     peer.ask("load")
     for name in setup["own"]:  # the preamble's helpers may call these too
         with suppress(KeyError):
-            names[name] = lookup[name]
+            if callable(found := lookup[name]):  # a variable may change, so it is read at each use
+                names[name] = found
     for number, case in enumerate(job["cases"]):
         compared.clear()
         try:
@@ -201,6 +203,8 @@ def scripts(setup: dict[str, Any], job: dict[str, Any]) -> Iterator[dict[str, An
             os.dup2(file.fileno(), 0)
         if not (child := os.fork()):
             sys.stdin = open(0, closefd=False)  # noqa: SIM115
+            # Python flushes only the current stdout, and a program may have put a buffer there.
+            atexit.register(sys.stdout.flush)
             execute(setup["program"], prepared(setup, "__main__"), "solution")
             sys.exit()  # unlike os._exit, this waits for threads and flushes the output
         if code := os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]):

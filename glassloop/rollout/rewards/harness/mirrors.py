@@ -20,8 +20,10 @@ ARITHMETIC = [
     "add", "sub", "mul", "matmul", "truediv", "floordiv", "mod", "pow", "and", "or", "xor",
     "lshift", "rshift",
 ]  # fmt: skip
+DISTANCES = ["add", "sub", "truediv", "mod", "xor"]  # these can show how far two values differ
 MEASURES = ["abs", "bool", "complex", "float", "index", "int", "len", "round"]
 TEXT = ["str", "repr"]
+FIELDS = "__dataclass_fields__"
 OTHERS = [
     "call", "iter", "next", "reversed", "getitem", "setitem", "delitem", "enter", "exit", "format",
     "neg", "pos", "invert",
@@ -53,7 +55,10 @@ class MirrorClass(type):
         return made
 
     def __getattr__(cls, name: str) -> Any:
-        if name.startswith("__") and name not in ("__members__", "__dataclass_fields__"):
+        if name == FIELDS:  # `dataclasses` ignores fields that were made in another process
+            names, make = ask(cls, "field_names"), __import__("dataclasses").make_dataclass
+            return getattr(make("Fields", map(str, names), init=False, eq=False), FIELDS)
+        if name.startswith("__") and name != "__members__":
             raise AttributeError(name)
         return ask(cls, "getattr", name)
 
@@ -77,6 +82,8 @@ class Mirror:
     """The base of all stand-ins. One for a subclass of a plain type also holds its plain value."""
 
     def __getattr__(self, name: str) -> Any:
+        if name == FIELDS:
+            return getattr(type(self), name)
         if name in SEARCHES and _is_guarded(self):
             if callable(found := ask(self, "getattr", name)):
                 return _without_arguments(found, name)
@@ -147,6 +154,8 @@ def _binary(name: str, reflected: bool = False) -> Callable[..., Any]:
         mixed = peer.is_tests and not _is_opaque(other)
         if mixed and name in ORDER:
             return NotImplemented
+        # An object that the tests built may take their values, as in `bag += 1` or `m @ [1, 2]`.
+        mixed &= name in DISTANCES or _is_guarded(self)
         result = peer.ask(name, other, self) if reflected else peer.ask(name, self, other)
         # `vector * 2` may give a vector, but `abs(result - 2.5)` must not give a number.
         if mixed or id(self) in peer.mixed or id(other) in peer.mixed:

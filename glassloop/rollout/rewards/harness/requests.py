@@ -6,7 +6,7 @@ import operator
 from collections.abc import Callable
 from contextlib import suppress
 
-from glassloop.rollout.rewards.harness.mirrors import ARITHMETIC, ORDER
+from glassloop.rollout.rewards.harness.mirrors import ARITHMETIC, FIELDS, ORDER
 from glassloop.rollout.rewards.harness.plain import fields, is_field
 
 TYPE_CHECKING = False
@@ -31,6 +31,12 @@ def _equal(a: Any, b: Any) -> bool:
     return True
 
 
+def _field_names(cls: type) -> list[str]:
+    if not hasattr(cls, FIELDS):
+        raise AttributeError(FIELDS)
+    return [field.name for field in __import__("dataclasses").fields(cls)]
+
+
 _BUILT_IN: list[Any] = [
     getattr, setattr, delattr, abs, bool, complex, float, int, len, round, str, repr, format, iter,
     next, reversed,
@@ -49,6 +55,7 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
     "copy": lambda value: __import__("copy").copy(value),
     "deepcopy": lambda value: __import__("copy").deepcopy(value),
     "equal": _equal,
+    "field_names": _field_names,
 }
 
 
