@@ -10,7 +10,7 @@ from typing import Any
 from glassloop.configs.schema import Config
 from glassloop.dependencies import fix_for
 from glassloop.errors import UserError
-from glassloop.metrics.logbook import MetricsRow
+from glassloop.metrics import logbook
 from glassloop.metrics.sinks.guard import Guard
 from glassloop.metrics.sinks.wandb_sink import WandbSink, wandb_mode
 
@@ -35,8 +35,9 @@ class Dashboards:
         if mode != "off":
             with self._guard("wandb"):
                 self._wandb = WandbSink(self._config, self._folder, mode == "online", resuming)
-                mode += f", at {self._wandb.url}" if self._wandb.url else ""
-        log.info(f"wandb is {mode}.")
+        log.info(f"wandb is {self._wandb.state if self._wandb else 'off'}.")
+        if first_step:
+            self.to_wandb(WandbSink.restore_best, logbook.read_rows(self._folder / logbook.NAME))
         if self._config.metrics.tensorboard:
             with self._guard("TensorBoard"):
                 from torch.utils.tensorboard import SummaryWriter
@@ -53,7 +54,7 @@ class Dashboards:
                     self._tensorboard.close()
             self.to_wandb(WandbSink.close, failed)
 
-    def log(self, row: MetricsRow, best_of: Sequence[str]) -> None:
+    def log(self, row: logbook.MetricsRow, best_of: Sequence[str]) -> None:
         self.to_wandb(WandbSink.log, row, best_of)
         with self._guard("TensorBoard"):
             for key, number in row.items():
