@@ -27,6 +27,7 @@ COMMANDS = {
     "report": "write a run's report.html",
     "demo": "train for a few minutes, to show what the metrics say",
 }
+WITH_SETTINGS = ("train", "check", "eval", "demo")  # These also take a setting as --key=value.
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -62,6 +63,10 @@ def _run(name: str, arguments: list[str]) -> int:
         command = import_module(f"glassloop.scripts.{name}")
         parser = argparse.ArgumentParser(f"glassloop {name}", description=command.__doc__)
         command.add_arguments(parser)
+        if name in WITH_SETTINGS:
+            from glassloop.scripts._config import dashed_to_overrides
+
+            arguments = dashed_to_overrides(arguments, parser)
         return command.run(parser.parse_intermixed_args(arguments)) or 0
     except UserError:
         raise
