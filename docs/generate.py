@@ -7,6 +7,7 @@ from pathlib import Path
 
 from pydantic_core import to_jsonable_python
 
+from glassloop.configs.counterparts import COUNTERPARTS
 from glassloop.configs.loader import RECIPES, describe, settings
 from glassloop.metrics import validation
 from glassloop.metrics.diagnosis.rules import RULES
@@ -78,6 +79,40 @@ GPUs are untuned starting points, and their models and data sets have not been d
 [Performance](performance.md#what-the-recipes-learn) has what the small ones learn.
 """
 
+MIGRATING = """\
+Your [data files](data.md) train as they are, and
+[verl's metric names](monitoring.md#differences-from-verl) are logged.
+
+A reward function here grades one response, as `f(response, answer, row)`. verl's `solution_str`,
+`ground_truth` and `extra_info` become `response`, `answer` and `row["extra_info"]`.
+
+Settings have other names. If you give one of those below, on the command line or in a YAML file,
+the error names ours:
+
+```console
+$ glassloop train actor_rollout_ref.rollout.n=16 --learning_rate 1e-5
+glassloop: error: Unknown key actor_rollout_ref.rollout.n. It comes from verl: use rollout.samples_per_prompt.
+Unknown key learning_rate. It comes from TRL: use train.lr.
+```
+
+Our own keys may be written as `key=value`, `+key=value`, `--key=value` or `--key value`.
+
+The names are those of TRL 1.20 and of verl's `ppo_trainer.yaml` at commit `1dda039`. In verl's
+column, `actor.`, `rollout.` and `model.` are under `actor_rollout_ref`.
+"""  # noqa: E501
+
+DEFAULTS = """\
+| | glassloop | verl | TRL |
+|---|---|---|---|
+| Advantages | GRPO's | GAE, with a critic | GRPO's |
+| Correction for engine mismatch | By token, capped at 2 | None | By sequence, masked above 3 |
+| Cap on the policy ratio where the advantage is negative | 3 | 3 | None |
+| The KL term is multiplied by the policy ratio | No | No | Yes (`use_bias_correction_kl`) |
+| Weight decay | 0 | 0.01 | 0 |
+| Learning rate schedule | Constant | Constant | Linear |
+| An output folder that already holds results | Refused | Resumed | Reused |
+"""
+
 
 def table(header: list[str], rows: Iterable[list[str]]) -> str:
     lines = [header, ["---"] * len(header), *rows]
@@ -135,6 +170,18 @@ def rules() -> Iterator[str]:
     yield table(["Rule", "When it raises a finding"], rows)
 
 
+def migrating() -> Iterator[str]:
+    yield "# Coming from verl or TRL\n"
+    yield from (NOTICE.format("glassloop/configs/counterparts.py"), MIGRATING)
+    for title, counterparts in COUNTERPARTS.items():
+        rows = (
+            [*(", ".join(f"`{key}`" for key in cell.split()) for cell in keys), note]
+            for *keys, note in counterparts
+        )
+        yield from (f"## {title}\n", table(["glassloop", "verl", "TRL", "Note"], rows))
+    yield from ("## Defaults that differ\n", DEFAULTS)
+
+
 if __name__ == "__main__":
-    for page in (configuration, recipes, metrics, rules):
+    for page in (configuration, recipes, metrics, rules, migrating):
         Path(__file__).with_name(f"{page.__name__}.md").write_text("\n".join(page()))

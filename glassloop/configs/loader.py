@@ -12,6 +12,7 @@ from ruamel.yaml import YAML, MappingNode, Node, ScalarNode
 from ruamel.yaml.error import MarkedYAMLError
 from ruamel.yaml.resolver import VersionedResolver, implicit_resolvers
 
+from glassloop.configs.counterparts import explain_foreign
 from glassloop.configs.schema import Config
 from glassloop.decoding import decode
 from glassloop.errors import UserError, did_you_mean
@@ -39,7 +40,7 @@ def load_config(source: str | Path | None = None, overrides: Iterable[str] = ())
     if source is not None:
         _read(_find(source, None), tree, [])
     for override in overrides:
-        key, equals, value = override.partition("=")
+        key, equals, value = override.lstrip("+").partition("=")  # Hydra's scripts write +key=value
         if not (key and equals):
             raise UserError(
                 f"'{override}' is not an override. Write key=value, as in train.lr=1e-6."
@@ -189,6 +190,8 @@ def _explain(error: Any) -> tuple[str, str]:
     key, known = ".".join(map(str, error["loc"][:2])), settings()
     meaning = f" ({known[key].description})" if key in known else ""
     if error["type"] == "extra_forbidden":
+        if lines := explain_foreign(key, error["input"], known):
+            return key, "\n".join(lines)
         elsewhere = [name for name in known if name.split(".")[1] == key.split(".")[-1]]
         hint = did_you_mean(key, elsewhere, 0) or did_you_mean(key, [*known, *Config.model_fields])
         return key, f"Unknown key {key}.{hint or ' docs/configuration.md lists the keys.'}"
@@ -197,5 +200,6 @@ def _explain(error: Any) -> tuple[str, str]:
     if not key:
         return key, str(error["ctx"]["error"])
     if error["type"] == "model_type":
-        return key, f"{key} is a section, not a value. Set its keys, as in {key}.NAME=VALUE."
+        example = "model.name=NAME" if key == "model" else f"{key}.NAME=VALUE"  # TRL has model=NAME
+        return key, f"{key} is a section, not a value. Set its keys, as in {example}."
     return key, f"Bad value {error['input']!r} for {key}: {error['msg']}.{meaning}"
