@@ -143,6 +143,12 @@ def test_a_resume_keeps_the_id_and_the_best_accuracy(server, tmp_path, monkeypat
     assert [row[ACCURACY] for row in run["history"] if ACCURACY in row] == [0.25, 0.75, 0.5, *later]
 
 
+def test_a_resume_in_a_new_folder_has_no_earlier_rows(server, tmp_path, caplog):
+    log_run(tmp_path, [0.5], first_step=3)
+    (run,) = server.runs.values()
+    assert len(run["history"]) == 1 and "Cannot" not in caplog.text
+
+
 def test_a_resume_restores_the_keys_that_validation_calls_its_accuracies(tmp_path):
     empty = np.zeros(0)
     grades = [Grade(n % 2, n % 2 == 1, str(n % 2)) for n in range(4)]

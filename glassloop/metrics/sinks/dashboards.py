@@ -36,8 +36,8 @@ class Dashboards:
             with self._guard("wandb"):
                 self._wandb = WandbSink(self._config, self._folder, mode == "online", resuming)
         log.info(f"wandb is {self._wandb.state if self._wandb else 'off'}.")
-        if first_step:
-            self.to_wandb(WandbSink.restore_best, logbook.read_rows(self._folder / logbook.NAME))
+        if first_step and (earlier := self._folder / logbook.NAME).exists():
+            self.to_wandb(WandbSink.restore_best, logbook.read_rows(earlier))
         if self._config.metrics.tensorboard:
             with self._guard("TensorBoard"):
                 from torch.utils.tensorboard import SummaryWriter
