@@ -66,6 +66,10 @@ def _equal(gold: str, found: str) -> bool:
     expected, given = _parsed(gold), _parsed(found)
     if expected is None or given is None:
         return False
+    return _verify(expected, given) and not _vacuous(expected, given)
+
+
+def _verify(expected: Any, given: Any) -> bool:
     return verify(
         expected,
         given,
@@ -74,6 +78,20 @@ def _equal(gold: str, found: str) -> bool:
         timeout_seconds=None,
         raise_on_error=True,
     )
+
+
+def _vacuous(expected: Any, given: Any) -> bool:
+    """Whether they only share having no solution, for which math-verify calls equations equal."""
+    if not (expected.has(sympy.Eq) and given.has(sympy.Eq)):
+        return False
+    with suppress(Exception):  # Solving is slow, so equal sides settle it first.
+        if _verify(*(value.replace(sympy.Eq, sympy.Tuple) for value in (expected, given))):
+            return False
+    for equation in given.atoms(sympy.Eq):
+        with suppress(Exception):  # What cannot be solved was not compared by its solutions.
+            if not sympy.solve(equation, equation.free_symbols):
+                return True
+    return False
 
 
 def _normal_form(text: str) -> str:

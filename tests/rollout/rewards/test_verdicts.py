@@ -15,6 +15,12 @@ FINAL = "<|end|><|start|>assistant<|channel|>final<|message|>"
 MATH = [
     (SUM, r"\boxed{T = \sum_{j=1}^{m} j^5}", 0),
     (SUM, r"\boxed{1}", 0),
+    # Equations are not equal merely because neither has a solution.
+    (r"I=-\frac{2}{3} e^{-t} \sin 3t", r"\boxed{x+1=x}", 0),
+    (r"I=-\frac{2}{3} e^{-t} \sin 3t", r"\boxed{I=-\frac{2 \sin 3t}{3} e^{-t}}", 1),
+    ("x^2+y^2=-4", r"\boxed{x^2+y^2=-5}", 0),
+    ("e^x=0, y=2", r"\boxed{x+1=x, y=2}", 0),
+    ("y=2x+1", r"\boxed{4x-2y+2=0}", 1),
     ("130", FEE, 1),
     ("130", f"{FEE} Thanks for asking.", 1),
     ("30", f"{FEE} Thanks for asking.", 0),
