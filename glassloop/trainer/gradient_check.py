@@ -38,6 +38,7 @@ def with_safe_shortcuts(terms: Sequence[Term], config: Config, cluster: Cluster)
     return [replace(term, tokenwise=False, needs_advantage=False) for term in terms]
 
 
+@torch.enable_grad()
 def _gradient_error(
     terms: Sequence[Term], config: Config, device: torch.device, known: set[str]
 ) -> float:
