@@ -157,7 +157,7 @@ def test_every_reference_key_that_applies_is_logged(run):
     # wandb's own; those of test_distill_runs.py; a GPU's memory; a built-in reward's number.
     elsewhere = r"^_|^self_distillation/|tool_calls|max_memory"
     wanted = {
-        key.replace("sciknoweval", "held").replace("incorrect_format", "vowels")
+        key.replace("*", "held").replace("incorrect_format", "vowels")
         for key in reference
         if not re.search(elsewhere, key)
     }

@@ -11,7 +11,6 @@ import pytest
 import torch
 from support.tiny import END, EOS, VOCAB, configure, make_tokenizer, open_model, plain_scores
 
-from glassloop.rollout.chat import ChatTemplate
 from glassloop.rollout.engines.base import Sampling
 from glassloop.rollout.engines.transformers_engine import TransformersEngine
 from glassloop.rollout.engines.vllm_engine import VllmEngine
@@ -275,9 +274,10 @@ def test_the_calculator_answers_a_call(play, monkeypatch):
         ['<tool_call>{"name": "calculator", "arguments": {"expression": "6*7"}}</tool_call>']
     )
     monkeypatch.setattr(ChatTokenizer, "response_text", lambda *_: next(texts, "done"))
+    offered = []  # The tools' description would fill the context, so it is left out.
     monkeypatch.setattr(
-        ChatTemplate, "_describes_tools", True
-    )  # their description would fill the context
+        "glassloop.rollout.chat._with_tools", lambda said, tools: offered.extend(tools) or said
+    )
     chat, (t,) = play(None, "rollout={env: calculator, max_new_tokens: 3}")
     assert t.num_turns == 2 and "[tool]42<end>" in chat.decode(spans(t)[1])
-    assert t.exchange.opening.tools[0]["function"]["name"] == "calculator"
+    assert offered[0]["function"]["name"] == "calculator"
