@@ -80,7 +80,7 @@ def test_a_loss_may_span_chunks_use_the_entropy_and_ignore_advantages(
     def plainly(cur, old, roll, ref, entropy, advantage, o):
         return (cur.sum() / 30) ** 2 - entropy
 
-    monkeypatch.setattr("plain.sample_losses", plainly)
+    monkeypatch.setattr("support.plain.sample_losses", plainly)
     settings = f"objective={{policy_loss: '{code}:sequence', importance: none}}"
     both = start(cluster, models(), settings, "train.micro_batch_tokens=40")
     assert_plain_gradient(*both, make_groups(ADVANTAGES))
