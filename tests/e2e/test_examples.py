@@ -54,7 +54,7 @@ def test_the_tool(run):
 
 def test_the_policy_loss(run, cluster, models, monkeypatch):
     assert read_steps(run("policy_loss.py"))[2]["optimization/grad_norm"] > 0
-    monkeypatch.setattr("plain.sample_losses", lambda cur, *rest: -rest[4] * cur)  # r is 1
+    monkeypatch.setattr("support.plain.sample_losses", lambda cur, *rest: -rest[4] * cur)  # r is 1
     settings = "objective={policy_loss: 'examples/policy_loss.py:cispo', importance: none}"
     assert_plain_gradient(*start(cluster, models(), settings), make_groups(ADVANTAGES))
 
