@@ -79,6 +79,8 @@ def test_updates_are_the_plain_ones_with_a_teacher_and_a_reference(
     policy, plain = start(cluster, models(kind), *settings, objective, SMOOTH)
     assert policy.route is route
     text = {k: p for k, p in plain.model.named_parameters() if not TOWER.search(k)}
+    if kind == "mllama_vision":  # Text skips the whole layer that attends to images.
+        text = {k: p for k, p in text.items() if ".layers.1." not in k}
     assert [name for name, _ in policy.model.named_parameters()] == list(text)
     for step in (1, 2):
         groups = make_groups(ADVANTAGES, seed=step)
