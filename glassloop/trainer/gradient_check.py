@@ -21,13 +21,15 @@ log = logging.getLogger(__name__)
 ADVANTAGES = (1.0, 0.0, -0.5, 0.0, 0.7, -1.2)  # one for each made-up sample
 LENGTH, VOCABULARY, CHUNK = 9, 11, 4
 TOLERANCE = 1e-4  # of the gradient's norm
-# The log-probs that are known beforehand: in a later update, in a step's first, and off-policy.
-CASES = ({"old", "rollout"}, {"rollout"}, set[str]())
 
 
 def with_safe_shortcuts(terms: Sequence[Term], config: Config, cluster: Cluster) -> list[Term]:
     """The same terms, but with no shortcut if the shortcuts would change the gradient."""
-    errors = [_gradient_error(terms, config, cluster.device, known) for known in CASES]
+    # The log-probs that are known beforehand: in a later update, in a step's first, and off-policy.
+    cases = [{"old", "rollout"}, {"rollout"}]
+    if config.objective.on_policy_fraction < 1:
+        cases.append(set())
+    errors = [_gradient_error(terms, config, cluster.device, known) for known in cases]
     if (error := max(cluster.gather(max(errors)))) <= TOLERANCE:
         return list(terms)
     log.warning(

@@ -27,6 +27,8 @@ def plain(history): yield
 
 def sequence(tokens, config):
     return (tokens.sequence_sum(tokens.logprobs) / 30) ** 2 - tokens.entropy
+def on_policy(tokens, config):
+    return tokens.logprobs * (tokens.rollout_logprobs - tokens.ref_logprobs)
 def mean(tokens, config): return tokens.logprobs.mean()
 
 @glassloop.rule("a")
@@ -75,7 +77,7 @@ def test_a_hook_is_checked_before_anything_loads(code, capfd, setting, message):
 def test_a_loss_may_span_chunks_use_the_entropy_and_ignore_advantages(
     cluster, models, code, monkeypatch
 ):
-    from support.updates import ADVANTAGES, assert_plain_gradient, start, update
+    from support.updates import ADVANTAGES, assert_plain_gradient, start
 
     def plainly(cur, old, roll, ref, entropy, advantage, o):
         return (cur.sum() / 30) ** 2 - entropy
@@ -84,9 +86,10 @@ def test_a_loss_may_span_chunks_use_the_entropy_and_ignore_advantages(
     settings = f"objective={{policy_loss: '{code}:sequence', importance: none}}"
     both = start(cluster, models(), settings, "train.micro_batch_tokens=40")
     assert_plain_gradient(*both, make_groups(ADVANTAGES))
-    policy, _ = start(cluster, models(), f"objective.policy_loss={code}:mean")
     with pytest.raises(UserError, match="a loss for each token"):
-        update(policy, make_groups(ADVANTAGES))
+        start(cluster, models(), f"objective.policy_loss={code}:mean")
+    # Start-up tries a loss only on what this run can give it, which is never an off-policy step.
+    start(cluster, models(), f"objective={{policy_loss: '{code}:on_policy', kl_coef: 1}}")
 
 
 def test_a_metric_may_skip_samples_and_never_counts_replies():
