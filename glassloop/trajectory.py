@@ -45,12 +45,13 @@ class Grade:
     """A reward function's result for one response."""
 
     score: float | None = None  # None when the reward function failed or could not judge
-    correct: bool | None = None  # None exactly when `score` is None
+    correct: bool | None = None  # None without a score, or if a mix's deciding part gave none
     pred: str | None = None  # the answer that was found in the response
     feedback: str | None = None
     error: str | None = None  # why the reward function failed, if it did
     timed_out: bool = False
     extras: dict[str, float] = field(default_factory=dict)  # further numbers, for the metrics
+    parts: dict[str, float] = field(default_factory=dict)  # in a mix, each reward's own score
 
 
 @dataclass(frozen=True)

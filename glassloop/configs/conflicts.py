@@ -52,7 +52,7 @@ def conflicts(config: "Config") -> Iterator[str]:
     for teacher in config.teacher.each().values():
         if teacher.url:
             yield from _server(config, teacher.url)
-    for key in secret_settings(config.model_dump(exclude={"reward"})):
+    for key in secret_settings(config.model_dump(exclude={"reward": {"name", "by_source"}})):
         yield (
             f"The config is saved and logged, so {key} may hold no key or login. Move it to the "
             "library's own environment variable, such as HF_TOKEN."

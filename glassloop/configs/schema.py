@@ -104,14 +104,22 @@ class RewardConfig(Section):
     """`math`, `choice`, `exact`, `code` or `path.py:callable`; or a mapping of these to weights."""
     by_source: dict[str, RewardSpec] = {}
     """A reward for each data source named here. The other sources use `reward.name`."""
+    args: dict[str, Any] = {}
+    """Keyword arguments for [your own rewards](own_rewards.md#arguments)."""
     timeout_s: float = Field(10.0, gt=0)
     """Seconds that grading one response may take before it is stopped."""
     memory_mb: int | None = Field(4096, ge=1)
     """MiB by which a reward's process may grow after loading, before it is stopped. `null`: any."""
     workers: int | None = Field(None, ge=1)
-    """Reward processes per rank. Unset: this rank's share of the cores, at most 8."""
-    correct_threshold: float = 0.5
-    """A score of at least this, before any penalty, counts as correct."""
+    """Reward processes per rank. Unset: this rank's share of the cores, at most 8; and one for
+    the rewards that take whole groups."""
+    concurrency: int = Field(256, ge=1)
+    """Calls of async rewards that each rank has open at one time."""
+    correct_from: Name | None = None
+    """The part of a [mix](own_rewards.md#a-mix) that decides `correct`. Unset: the heaviest."""
+    correct_threshold: float | None = None
+    """The lowest score that is correct, before any penalty. Unset: 0.5. If it is set and
+    `reward.correct_from` is not, it applies to a mix's sum."""
     failure_reward: float | None = None
     """The reward when grading raises or times out. Unset: the sample gets no advantage."""
     max_unreadable_answers: int = Field(0, ge=0)

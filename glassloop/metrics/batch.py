@@ -41,6 +41,7 @@ class Batch:
     objective: ObjectiveConfig
     teachers: Sequence[str | None] = ()  # each sample's teacher, in a run with several
     extras: dict[str, np.ndarray] = field(default_factory=dict)  # the rewards' further numbers
+    parts: dict[str, np.ndarray] = field(default_factory=dict)  # the scores of a mix's parts
     step: Values = field(default_factory=Values)  # the trainer's statistics and settings
     seconds: Values = field(default_factory=Values)  # by phase
 
@@ -172,6 +173,7 @@ def batch_of(
         objective=objective,
         teachers=[t.teacher_name for t in samples],
         extras=extra_columns([t.grade.extras for t in samples]),
+        parts=extra_columns([t.grade.parts for t in samples]),
     )
 
 

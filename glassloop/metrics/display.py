@@ -26,6 +26,7 @@ _STEP_LINE = {
     "response_stats/response_len": "length {:.1f}",
     "train_inference_mismatch/train_rollout_logprob_abs_diff": "mismatch {:.0e}",
 }
+PARTS = "reward_parts/"
 _TURNS = {"response_stats/num_turns": "turns {:.2f}"}
 _TROUBLE = {
     "reward/errors": "{:.0f} reward errors",
@@ -54,6 +55,8 @@ class StepPrinter:
         forms = _STEP_LINE | _TURNS if has_env else _STEP_LINE
         parts = [f"step {step:{len(str(steps))}}/{steps}"]
         parts += [form.format(row[key]) for key, form in forms.items() if key in row]
+        if scores := [(key[len(PARTS) :], row[key]) for key in row if key.startswith(PARTS)]:
+            parts.insert(2, _parts(scores))
         trouble = [form.format(row[key]) for key, form in _TROUBLE.items() if row.get(key)]
         log.info("  ".join([*parts, f"{seconds:.1f}s", left, *trouble]))
         self._console.progress(step, steps, left)
@@ -79,6 +82,8 @@ def format_groups(rows: Iterable[Mapping[str, Any]]) -> str:
         lines += _quoted("prompt", first["prompt"]) + _quoted("answer", first["answer"])
         for row in group:
             reward = "none" if row["reward"] is None else f"{row['reward']:g}"
+            if scores := row.get("reward_parts"):
+                reward += f" {_parts(scores)}"
             verdict = {True: "correct", False: "incorrect", None: "not judged"}[row["correct"]]
             title = (
                 f"repetition {row['repetition_id']}  reward {reward}  "
@@ -87,6 +92,10 @@ def format_groups(rows: Iterable[Mapping[str, Any]]) -> str:
             lines += _quoted(title, row["response"])
             lines += _quoted("feedback", row["feedback"]) + _quoted("error", row["error"])
     return "\n".join(lines[1:])
+
+
+def _parts(scores: Iterable[tuple[str, float]]) -> str:
+    return f"({', '.join(f'{name} {score:.2f}' for name, score in scores)})"
 
 
 def _quoted(title: str, text: str | None) -> list[str]:

@@ -8,7 +8,7 @@ from glassloop.metrics.batch import Values, batch_of, column
 from glassloop.metrics.custom import load_measures, measured
 from glassloop.metrics.families import METRICS
 from glassloop.metrics.metric import evaluate
-from glassloop.metrics.splits import Categories
+from glassloop.metrics.splits import Categories, escape
 from glassloop.trajectory import Group
 
 
@@ -57,4 +57,8 @@ class TrainingMetrics:
                 metrics.append(measured(key, measure, samples))
             except Exception as error:
                 self._warn(key, f"{key} is left out of step {step}, for {error!r}.")
-        return evaluate(metrics, batch, self._categories, config.metrics.aliases)
+        row = evaluate(metrics, batch, self._categories, config.metrics.aliases)
+        if not config.metrics.aliases:  # A part called `accuracy` is also at reward/%61ccuracy.
+            for name in batch.parts:
+                row.pop(f"reward/{escape(name, [name])}", None)
+        return row

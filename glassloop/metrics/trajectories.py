@@ -55,6 +55,7 @@ _DETAIL = {
 }
 # These columns are written only if a sample of the step has them.
 _OPTIONAL = dict.fromkeys(("ref_logprobs", *TEACHER_COLUMNS), _FLOATS) | {
+    "reward_parts": pa.map_(_TEXT, pa.float64()),
     "teacher_prompt_ids": _INTS,
     "tool_seconds": pa.float64(),
     "tool_errors": pa.int32(),
@@ -121,7 +122,8 @@ def read_step(folder: Path, step: int | None, validation: bool) -> list[dict[str
         raise UserError(f"There are no trajectories in {parent}. Name the folder of a run.")
     if step is not None and step not in steps:
         raise UserError(f"{parent} has no step {step}. It has {steps[0]} to {steps[-1]}.")
-    table = read_table(folder, steps[-1] if step is None else step, validation, list(READABLE))
+    columns = [*READABLE, "reward_parts"]
+    table = read_table(folder, steps[-1] if step is None else step, validation, columns)
     return list(table.to_pylist())
 
 
@@ -153,6 +155,8 @@ def _opened(path: Path) -> Iterator[pq.ParquetFile]:
 def _sample(trajectory: Trajectory, decoder: Decoder) -> dict[str, Any]:
     grade, ids = trajectory.grade, trajectory.response_ids
     optional: dict[str, Any] = {"turn": np.zeros(len(ids), np.int32), **trajectory.columns}
+    if grade.parts:
+        optional["reward_parts"] = list(grade.parts.items())
     if trajectory.hint:
         optional["teacher_prompt_ids"] = trajectory.hint.prompt_ids
     if exchange := trajectory.exchange:

@@ -1,7 +1,7 @@
 """One episode, as a generator. It yields engine requests and environment calls to the sampler."""
 
 import reprlib
-from collections.abc import Generator
+from collections.abc import Generator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -54,6 +54,7 @@ class Episode:
         self._turn_count, self._finish_reason = 0, "length"
         self._text = ""  # of the only turn, without an environment
         self._env: Any = None
+        self._is_done = False  # whether the environment ended the episode, and no limit did
         self._exchange: Exchange | None = None
 
     def play(self) -> Steps:
@@ -67,6 +68,8 @@ class Episode:
             yield from self._call(exchange, lambda: self._make(envs))
             yield from self._open(exchange)
             yield from self._converse(exchange)
+            if self._turn_count and not self._is_done:
+                yield from self._at_limit(exchange)
         except TemplateFailure as error:
             self._fail(exchange, EnvFailure(f"gave messages that the template refuses: {error}"))
         except EnvFailure as failure:
@@ -134,8 +137,8 @@ class Episode:
             room, prefill = limit - len(self._ids), "" if self._ids else opening.prefill
             text = yield from self._sample_turn(opening.ids, min(per_turn, room), prefill)
             exchange.messages.append({"role": "assistant", "content": text})
-            replies, done = yield from self._step(exchange, text)
-            if done or self._finish_reason == "loop":
+            replies, self._is_done = yield from self._step(exchange, text)
+            if self._is_done or self._finish_reason == "loop":
                 return
             if self._turn_count == rollout.max_turns:
                 exchange.out_of_turns = True
@@ -170,10 +173,23 @@ class Episode:
             raise EnvFailure(
                 f"returned {reprlib.repr(returned)} from step, not (messages, done, info)"
             ) from None
+        self._note_reward(info)
+        return read_messages(replies), done
+
+    def _at_limit(self, exchange: Exchange) -> Steps:
+        context = self._context
+        if hasattr(self._env, "on_limit"):
+            returned = yield from self._call(exchange, lambda: self._env.on_limit())
+            if isinstance(returned, Mapping) and "reward" not in returned:
+                raise EnvFailure("returned a dict without the key 'reward' from on_limit")
+            self._note_reward(returned if isinstance(returned, Mapping) else {"reward": returned})
+        elif context.envs and self.env_grade is None and not context.config.has_reward:
+            context.envs.warn_of_limit()
+
+    def _note_reward(self, info: Mapping[str, Any]) -> None:
         if (reward := info.get("reward")) is not None:
             grade = reward if isinstance(reward, Grade) else to_grade(info)
             self.env_grade = with_threshold(grade, self._context.config.reward.correct_threshold)
-        return read_messages(replies), done
 
     def _call(self, exchange: Exchange, call: EnvCall) -> Steps:
         result: CallResult = yield call

@@ -11,13 +11,14 @@ from glassloop.rollout.engines.base import Completion, Engine, Generator, Reques
 from glassloop.rollout.envs.calls import EnvRunner
 from glassloop.rollout.episode import Episode, EpisodeContext
 from glassloop.rollout.replay_log import LogEntry, ReplayLog
+from glassloop.rollout.rewards.forms import Response
 from glassloop.rollout.rewards.grader import Grader
 from glassloop.rollout.tokenizer import Prompt
 from glassloop.trajectory import Grade, Group, Trajectory
 
 
 class Sampler:
-    """Grading starts as each episode ends; `collect_grades` waits for the rest of a group's."""
+    """Grading starts as each episode ends, or each group if a reward needs it whole."""
 
     def __init__(self, engine: Generator, context: EpisodeContext, grader: Grader | None) -> None:
         self._engine, self._context, self._grader = engine, context, grader
@@ -116,10 +117,33 @@ class Sampler:
         self._envs.end(episode.name, episode.close)
         group, trajectory = episode.group, episode.trajectory()
         group.trajectories.append(trajectory)
-        if self._grader and episode.env_grade is None and trajectory.num_turns:
-            grade = self._grader.submit(group.problem, trajectory.last_turn)
-            self._grading[group.group_id].append((trajectory, grade))
-        if len(group.trajectories) == self._sizes[group.group_id]:
+        if is_whole := len(group.trajectories) == self._sizes[group.group_id]:
             del self._sizes[group.group_id]
             group.trajectories.sort(key=lambda trajectory: trajectory.repetition_id)
             self._finished.append(group)
+        if self._grader:
+            if not any(form.takes_groups for form in self._grader.forms(group.problem)):
+                self._grade(self._grader, group, [trajectory])
+            elif is_whole:
+                self._grade(self._grader, group, group.trajectories)
+
+    def _grade(self, grader: Grader, group: Group, ended: list[Trajectory]) -> None:
+        """An episode that its environment has scored, or that has no turn, needs no reward."""
+        if ungraded := [t for t in ended if t.num_turns and t.grade == Grade()]:
+            in_full = any(form.is_foreign for form in grader.forms(group.problem))
+            responses = [self._in_full(t) if in_full else t.last_turn for t in ungraded]
+            grades = grader.submit_group(group.problem, responses)
+            self._grading[group.group_id] += zip(ungraded, grades, strict=True)
+
+    def _in_full(self, trajectory: Trajectory) -> Response:
+        context, ids = self._context, trajectory.response_ids.tolist()
+        return Response(
+            text=trajectory.last_turn,
+            plain=context.chat.tokenizer.decode(ids, skip_special_tokens=True),
+            ids=ids,
+            messages=trajectory.exchange.messages if trajectory.exchange else [],
+            num_turns=trajectory.num_turns,
+            finish_reason=trajectory.finish_reason,
+            step=context.policy_version,
+            max_steps=context.config.train.steps,
+        )

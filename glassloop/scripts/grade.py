@@ -4,15 +4,20 @@ import argparse
 import json
 import math
 import sys
+from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
+from types import NoneType
 from typing import Any
 
 from glassloop.configs.schema import RewardConfig, SandboxConfig
 from glassloop.errors import UserError, did_you_mean
-from glassloop.rollout.data.columns import ANSWER, Column, DataRow, find_field
+from glassloop.rollout.data.columns import ANSWER, PROMPT, Column, DataRow, find_field
+from glassloop.rollout.data.messages import read_prompt
 from glassloop.rollout.data.readers import read_rows
 from glassloop.rollout.rewards.gold import NEED_ANSWER
 from glassloop.rollout.rewards.grader import Grader
+from glassloop.rollout.rewards.grades import THRESHOLD
 from glassloop.text import printable
 from glassloop.trajectory import Grade, Problem
 
@@ -25,7 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--response-key", default="response", help="the responses' column; a.b for a nested one")
     add("--answer-key", default="answer", help="the gold answers' column")
     add("--timeout", type=float, default=defaults.timeout_s, help="seconds to grade a response")
-    add("--threshold", type=float, default=defaults.correct_threshold, help="lowest correct score")
+    add("--threshold", type=float, default=THRESHOLD, help="lowest correct score")
     add("--code-timeout", type=float, default=SandboxConfig().timeout_s, help="seconds for tests")
     add("--allow-unisolated", action="store_true", help="run code even without a sandbox")
 
@@ -37,30 +42,48 @@ def run(args: argparse.Namespace) -> None:
         raise UserError("--reward needs a name, and --threshold needs a finite number.")
     rows = list(read_rows(args.file))
     responses = _column(rows, args.response_key, "--response-key")
-    # The `code` reward and users' own rewards may need no gold answer.
+    # The `code` reward and users' own rewards may need no gold answer, or find it in any column.
     needed = args.reward in NEED_ANSWER or args.answer_key != "answer"
     answers = _column(rows, args.answer_key, "--answer-key", needed)
     config = RewardConfig(
         name=args.reward, timeout_s=args.timeout, correct_threshold=args.threshold
     )
     sandbox = SandboxConfig(timeout_s=args.code_timeout, allow_unisolated=args.allow_unisolated)
-    if args.reward == "code" and args.answer_key == "answer":  # verl keeps tests as the answer
+    if args.answer_key == "answer" and (args.reward == "code" or set(map(type, answers)) == {NoneType}):
         answers = list(map(Column(ANSWER, rows), rows))
+    prompt_of, source_of = Column(PROMPT, rows), Column(["data_source"], rows)
     problems = [
-        Problem(str(i), args.file.stem, None, "", answer, row)
+        Problem(str(i), str(source_of(row) or args.file.stem), None, _prompt(prompt_of(row)), answer, row)
         for i, (row, answer) in enumerate(zip(rows, answers, strict=True))
     ]
     grades = []
     with Grader(config, sandbox) as grader:
         grader.survey(problems)
-        futures = [
-            grader.submit(problem, str(text)) if isinstance(text, str | int | float) else None
-            for problem, text in zip(problems, responses, strict=True)
-        ]
-        for future in futures:
+        futures = {}
+        for numbers in _groups(problems, responses, grader):
+            texts = [str(responses[number]) for number in numbers]
+            futures |= dict(zip(numbers, grader.submit_group(problems[numbers[0]], texts), strict=True))
+        for future in map(futures.get, range(len(rows))):
             grades.append(future.result() if future else Grade(error="no response text"))
             print(json.dumps(_record(grades[-1])), flush=True)
     print(printable(_summary(grades)), file=sys.stderr)
+
+
+def _prompt(cell: Any) -> Any:
+    with suppress(UserError):
+        return read_prompt(cell)
+    return ""
+
+
+def _groups(problems: list[Problem], responses: list[Any], grader: Grader) -> Iterable[list[int]]:
+    """For a function of `responses`, the rows with the same prompt and answer are one group."""
+    together = grader.forms(problems[0])[0].kind == "group"
+    groups: dict[Any, list[int]] = {}
+    for number, (problem, text) in enumerate(zip(problems, responses, strict=True)):
+        if isinstance(text, str | int | float):
+            key = repr((problem.prompt, problem.answer)) if together else number
+            groups.setdefault(key, []).append(number)
+    return groups.values()
 
 
 def _column(rows: list[DataRow], key: str, flag: str, needed: bool = True) -> list[Any]:

@@ -52,6 +52,8 @@ METRICS = [
            "The number of samples for which the reward returned None."),
     Metric("reward/<name>", sample_mean, lambda b: b.extras, "An extra number that the reward "
            "returns. Built-in rewards return `incorrect_format`: 1 when they find no answer."),
+    Metric("reward_parts/<name>", sample_mean, lambda b: b.parts,
+           "The score of one part of a mix, before its weight."),
     step_stat("rollout/discarded_groups",
               "With `rollout.max_refills`: the number of groups sampled but not trained on."),
     Metric("rollout/sampled_raw_reward", mean, lambda b: b.step.sampled_scores,

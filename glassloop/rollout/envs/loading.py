@@ -1,5 +1,6 @@
 """Turns the setting `rollout.env` into a factory that makes an environment for each episode."""
 
+import logging
 from collections.abc import Callable
 from copy import deepcopy
 from dataclasses import dataclass
@@ -14,14 +15,26 @@ from glassloop.rollout.sandbox import Sandbox
 from glassloop.trajectory import Problem
 from glassloop.user_code import load_callable
 
+log = logging.getLogger(__name__)
+
 TOOL_ENVS = ("calculator", "python")
 BUILT_IN = (*TOOL_ENVS, "retry")
 
 
-@dataclass(frozen=True)
+@dataclass
 class Environments:
     make: Callable[[Problem], Any]
     timeout_s: float | None = None  # None for the built-in ones, which have their own deadlines
+    may_warn: bool = False
+
+    def warn_of_limit(self) -> None:
+        if self.may_warn:
+            self.may_warn = False
+            log.warning(
+                "A limit on turns or tokens ended an episode before the environment had given a "
+                "reward, so it scores 0. To score such episodes, define on_limit(): see "
+                "docs/turns.md."
+            )
 
 
 def is_users_own(name: str | None) -> bool:
@@ -45,7 +58,8 @@ def load_environments(config: Config, grader: Grader | None) -> Environments | N
         return Environments(lambda problem: Retry(problem, grader, config.rollout.max_turns))
     env = load_callable(name, "rollout.env", "row", built_in=BUILT_IN)
     # Each episode gets a copy of the row, so that its changes reach no other episode.
-    return Environments(lambda problem: env(deepcopy(problem.row)), config.rollout.env_timeout_s)
+    timeout_s, scores_matter = config.rollout.env_timeout_s, bool(config.objective.policy_weight)
+    return Environments(lambda problem: env(deepcopy(problem.row)), timeout_s, scores_matter)
 
 
 def python(sandbox: Sandbox) -> ToolEnv:

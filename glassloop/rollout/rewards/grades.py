@@ -12,6 +12,8 @@ from glassloop.credentials import redact
 from glassloop.text import as_text
 from glassloop.trajectory import Grade
 
+THRESHOLD = 0.5  # the lowest correct score, unless the config sets another
+
 
 def binary_result(right: bool, pred: str | None) -> dict[str, Any]:
     """The dict that a built-in reward returns. `pred` is None if the response has no answer."""
@@ -24,10 +26,10 @@ def to_grade(returned: Any) -> Grade:
     if "reward" not in fields:
         return Grade(error=f"returned a dict without the key 'reward': {reprlib.repr(returned)}")
     reward, correct = fields.pop("reward"), fields.pop("correct", None)
-    score = _finite(reward)
+    score = finite(reward)
     if score is None and reward is not None:
         return Grade(error=f"returned {reprlib.repr(reward)}, which is not a finite number")
-    if correct is not None and _finite(correct) is None:
+    if correct is not None and finite(correct) is None:
         return Grade(error=f"returned correct={reprlib.repr(correct)}, which is not a bool")
     pred, feedback = fields.pop("pred", None), fields.pop("feedback", None)
     return Grade(
@@ -35,39 +37,18 @@ def to_grade(returned: Any) -> Grade:
         correct=None if correct is None or score is None else bool(correct),
         pred=None if pred is None else as_text(pred),
         feedback=None if feedback is None else as_text(feedback),
-        extras={as_text(k): x for k, value in fields.items() if (x := _finite(value)) is not None},
+        extras={as_text(k): x for k, value in fields.items() if (x := finite(value)) is not None},
     )
 
 
-def combine(parts: dict[str, Grade], weights: dict[str, float]) -> Grade:
-    """The weighted sum of the parts' scores. For other fields, the largest weight comes first."""
-    for name, part in parts.items():
-        if part.error:
-            return Grade(error=f"{name} {part.error}")
-    ranked = [parts[name] for name in sorted(parts, key=lambda name: -weights[name])]
-    scores = {name: part.score for name, part in parts.items() if part.score is not None}
-    total = sum(weights[name] * score for name, score in scores.items())
-    if not math.isfinite(total):
-        return Grade(error=f"the weighted sum of {scores} is not finite")
-    extras = {key: value for part in reversed(ranked) for key, value in part.extras.items()}
-    short = [name.rpartition(":")[2] for name in parts]
-    labels = dict(zip(parts, short if len(set(short)) == len(short) else parts, strict=True))
-    if len(parts) > 1:
-        extras |= {labels[name]: score for name, score in scores.items()}
-    return Grade(
-        score=total if scores else None,
-        correct=next((part.correct for part in ranked if part.score is not None), None),
-        pred=next((part.pred for part in ranked if part.pred is not None), None),
-        feedback="\n".join(part.feedback for part in ranked if part.feedback) or None,
-        timed_out=any(part.timed_out for part in ranked),
-        extras=extras,
-    )
-
-
-def with_threshold(grade: Grade, threshold: float) -> Grade:
+def with_threshold(grade: Grade, threshold: float | None) -> Grade:
     if grade.score is None or grade.correct is not None:
         return grade
-    return replace(grade, correct=grade.score >= threshold)
+    return replace(grade, correct=grade.score >= (THRESHOLD if threshold is None else threshold))
+
+
+def late(timeout_s: float) -> Grade:
+    return Grade(error=f"timed out after {timeout_s:g} s", timed_out=True)
 
 
 def describe_error(error: BaseException) -> str:
@@ -77,7 +58,7 @@ def describe_error(error: BaseException) -> str:
     return as_text(redact(f"raised {type(error).__name__}: {error} ({place})"))
 
 
-def _finite(value: Any) -> float | None:
+def finite(value: Any) -> float | None:
     try:
         # This reads numpy's and torch's scalars without importing either library.
         value = value.item() if hasattr(value, "item") else value
