@@ -103,12 +103,19 @@ class Trajectory:
     seconds: float = 0.0  # the time spent in the engine, over all turns
     exchange: Exchange | None = None
     hint: Hint | None = None
+    from_data: bool = False  # whether it is the row's own completion
     teacher_name: str | None = None  # set only in a run with several teachers
     grade: Grade = field(default_factory=Grade)
     reward: float | None = None  # the grade's score after penalties
-    advantage: float = 0.0
+    advantage: float = 0.0  # If its tokens each have their own, this is their mean.
     # The update stores its per-token values here: old_logprobs, ref_logprobs, entropy and so on.
     tokens: dict[str, np.ndarray] = field(default_factory=dict)
+
+    @property
+    def advantages(self) -> np.ndarray:
+        """Each token's advantage."""
+        own = self.tokens.get("advantages")
+        return np.full(len(self.response_ids), self.advantage) if own is None else own
 
     @property
     def truncated(self) -> bool:
@@ -152,6 +159,8 @@ class Group:
     prompt_ids: np.ndarray
     trajectories: list[Trajectory]
     discarded: bool = False  # Dynamic sampling replaced it, so it is saved but not trained on.
+    index: int = 0  # the problem's position in its data
+    demonstration: Trajectory | None = None  # the row's completion, for SFT beside these samples
 
     def prompt_of(self, trajectory: Trajectory) -> np.ndarray:
         """An environment may open each episode with another prompt."""
@@ -167,3 +176,4 @@ class Sample:
     prompt_ids: np.ndarray
     response_ids: np.ndarray
     trajectory: Trajectory
+    sft_only: bool = False  # whether it is a group's demonstration, which no other term sees

@@ -25,7 +25,7 @@ def conflicts(config: "Config") -> Iterator[str]:
             f"reward.overlong_buffer ({config.reward.overlong_buffer}) to at most "
             f"rollout.{key} ({rollout.response_limit()})."
         )
-    if config.model.lora_targets and not config.model.lora_rank:
+    if config.model.lora_targets and not (config.model.lora_rank or config.model.adapter):
         yield "model.lora_targets has no effect on full weights: set model.lora_rank, such as 16."
     if config.run.resume is True and config.run.dir is None:
         yield "run.resume=true needs the folder to go on in: set run.dir."
@@ -72,7 +72,8 @@ def doubts(config: "Config") -> Iterator[str]:
             "With objective.importance=none, nothing corrects for the older weights that sampled "
             "the tokens which rollout.carry_over keeps."
         )
-    if rollout.samples_per_prompt == 1 and not (objective.distill_weight or objective.advantage):
+    own_signal = objective.distill_weight or objective.advantage or objective.step_advantage
+    if rollout.samples_per_prompt == 1 and config.on_policy_fraction and not own_signal:
         yield "A group of one has no advantage: raise rollout.samples_per_prompt to learn."
 
 
@@ -99,11 +100,14 @@ def _distillation(config: "Config") -> Iterator[str]:
             "Renormalised on one token, both sides are equal and nothing is learned: raise "
             "objective.top_k, or set objective.top_k_tail=true."
         )
-    if objective.on_policy_fraction < 1 and not objective.distill_weight:
+    if objective.on_policy_fraction < 1 and not (objective.distill_weight or objective.sft_weight):
         yield (
-            "Only distillation learns from completions that the student did not sample: set "
-            "objective.distill_weight, or objective.on_policy_fraction=1."
+            "Only distillation and SFT learn from completions that the student did not sample: "
+            "set objective.distill_weight or objective.sft_weight, or on_policy_fraction=1."
         )
+    teacher_writes = objective.off_policy_source == "teacher"
+    if teacher_writes and objective.sft_weight and not objective.distill_weight:
+        yield "SFT trains on the data's completions: set objective.off_policy_source=data."
 
 
 def _server(config: "Config", url: str) -> Iterator[str]:

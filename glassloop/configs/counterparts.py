@@ -23,6 +23,7 @@ COUNTERPARTS = {
         Counterpart("model.lora_rank", "model.lora_rank", "lora_r use_peft peft_config"),
         Counterpart("model.lora_alpha", "model.lora_alpha", "lora_alpha"),
         Counterpart("model.lora_targets", "model.target_modules", "lora_target_modules"),
+        Counterpart("model.adapter", "model.lora_adapter_path", ""),
         Counterpart("data.train", "data.train_files", "train_dataset dataset_name"),
         Counterpart("data.eval", "data.val_files", "eval_dataset"),
         Counterpart("data.shuffle", "data.shuffle", "shuffle_dataset"),
@@ -34,6 +35,7 @@ COUNTERPARTS = {
                     "reward.custom_reward_function.path reward.custom_reward_function.name",
                     "reward_funcs reward_weights",
                     "Write `path.py:function`, or a mapping of several to their weights."),
+        Counterpart("reward.args", "reward.custom_reward_function.reward_kwargs", ""),
         Counterpart("reward.by_source", "data.reward_fn_key", "",
                     "It names a reward for each data source."),
         Counterpart("reward.workers", "reward.num_workers", "", "It counts for each rank."),
@@ -117,6 +119,7 @@ COUNTERPARTS = {
     "Training": [
         Counterpart("train.steps", "trainer.total_training_steps", "max_steps",
                     "It counts rollouts, where TRL counts updates."),
+        Counterpart("train.epochs", "trainer.total_epochs", "num_train_epochs"),
         Counterpart("train.updates_per_step", "actor.ppo_mini_batch_size",
                     "steps_per_generation gradient_accumulation_steps",
                     "It is verl's `train_batch_size` / `ppo_mini_batch_size`, or TRL's "
@@ -139,6 +142,8 @@ COUNTERPARTS = {
         Counterpart("train.save_every", "trainer.save_freq", "save_steps"),
         Counterpart("train.eval_every", "trainer.test_freq", "eval_steps"),
         Counterpart("train.keep_checkpoints", "trainer.max_actor_ckpt_to_keep", "save_total_limit"),
+        Counterpart("train.keep_best", "", "metric_for_best_model load_best_model_at_end",
+                    "The best checkpoint is kept, and `model/` still holds the last weights."),
         Counterpart("run.dir", "trainer.default_local_dir", "output_dir"),
         Counterpart("run.resume", "trainer.resume_mode trainer.resume_from_path",
                     "resume_from_checkpoint"),

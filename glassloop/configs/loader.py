@@ -47,6 +47,10 @@ def load_config(source: str | Path | None = None, overrides: Iterable[str] = ())
             )
         fix = f"""If the value is text, quote it twice: {key}='"..."'."""
         _assign(tree, key.strip().split("."), _parse(value, f"The value of {key}", fix))
+    return checked_config(tree)
+
+
+def checked_config(tree: dict[str, Any]) -> Config:
     try:
         return Config.model_validate({"model": {}} | tree)
     except ValidationError as error:
@@ -166,6 +170,9 @@ def _assign(tree: dict[str, Any], path: list[str], value: Any) -> None:
     """Set one key. A mapping given for a whole section is merged into it."""
     if len(path) > MAX_DEPTH:
         raise UserError(f"The key {'.'.join(path[:3])}... is over {MAX_DEPTH} levels deep.")
+    in_section = path == ["train"] and isinstance(value, dict) and "steps" in value
+    if (in_section or path == ["train", "steps"]) and isinstance(tree.get("train"), dict):
+        tree["train"] = tree["train"] | {"epochs": None}  # The later of the two sets the length.
     if len(path) == 1 and isinstance(value, dict) and isinstance(tree.get(path[0]), dict):
         value = tree[path[0]] | value
     for part in path[:-1]:

@@ -55,6 +55,9 @@ class ModelConfig(Section):
     """An adapter's output is multiplied by this over the rank."""
     lora_targets: Names = []
     """The layers that get one, such as `[q_proj, v_proj]`. Unset: all linear ones but the head."""
+    adapter: Name | None = None
+    """A peft adapter of `model.name` [to go on from](models.md#going-on-from-an-adapter). Its own
+    rank, alpha and targets apply."""
     # This is no setting. trainer/setup.py turns it on for checkpoints that need it to resume.
     _as_causal_lm: bool = False
 
@@ -75,7 +78,7 @@ class DataConfig(Section):
     category_key: Name | None = None
     """The column or metadata field that holds the category. Unset: found by name."""
     completion_key: Name | None = None
-    """The column that holds a completion to distil on. Unset: `completion` or a final reply."""
+    """The column that holds a completion to train on. Unset: `completion` or a final reply."""
     system: str | None = None
     """A system prompt for the rows that have none."""
     chat_template: bool = True
@@ -84,6 +87,8 @@ class DataConfig(Section):
     """Arguments for the chat template, such as `enable_thinking`."""
     shuffle: bool = True
     """Take the training rows in a new seeded order each epoch."""
+    curriculum: Name | None = None
+    """`skip_solved` or `path.py:callable`: [which rows to pass over](extending.md#a-curriculum)."""
     max_prompt_tokens: int | None = Field(None, ge=1)
     """Longer prompts are dropped, with a count. Unset: what the model's context has room for."""
 
@@ -205,6 +210,8 @@ class ObjectiveConfig(Section):
     """The weight of the clipped policy loss."""
     distill_weight: float = Field(0.0, ge=0)
     """The weight of the divergence from the teacher. 0: a teacher only watches."""
+    sft_weight: float = Field(0.0, ge=0)
+    """The weight of the [cross-entropy on the data's completions](methods.md#sft)."""
     kl_coef: float = Field(0.0, ge=0)
     """The weight of the KL to the starting model. 0: no reference model is loaded."""
     kl_estimator: Literal["k1", "k2", "k3"] = "k3"
@@ -215,6 +222,9 @@ class ObjectiveConfig(Section):
     """Divide advantages by the group's standard deviation. Dr. GRPO does not."""
     advantage: Name | None = None
     """`path.py:callable`: [your own estimator](extending.md#advantages), in place of GRPO's."""
+    step_advantage: Name | None = None
+    """`path.py:callable`: an estimator that [sees the whole step](extending.md#a-whole-step),
+    and may give each token its own advantage."""
     policy_loss: Name | None = None
     """`path.py:callable`: [your own loss](extending.md#a-policy-loss), in place of the clipped."""
     aggregation: Literal["token_mean", "sequence_mean", "fixed_length"] = "token_mean"
@@ -318,6 +328,8 @@ class TeacherConfig(Section):
 class TrainConfig(Section):
     steps: int = Field(100, ge=1)
     """The number of rollouts to train on."""
+    epochs: float | None = Field(None, gt=0)
+    """In place of `train.steps`: as many steps as take each row so many times, rounded up."""
     lr: float = Field(1e-6, ge=0)
     """AdamW's peak learning rate."""
     betas: tuple[Annotated[float, Field(ge=0, lt=1)], Annotated[float, Field(ge=0, lt=1)]] = (
@@ -359,6 +371,8 @@ class TrainConfig(Section):
     """Steps between checkpoints; the last step gets one too. 0: none, unless the run is stopped."""
     keep_checkpoints: int | None = Field(None, ge=1)
     """Once a checkpoint is safe, remove all but so many of the newest. Unset: keep all."""
+    keep_best: Name | None = None
+    """The validation metric whose [best checkpoint](resuming.md#the-best-checkpoint) is kept."""
     max_nonfinite_steps: int = Field(3, ge=1)
     """After so many steps in a row whose gradient is not finite, the run saves and ends."""
     eval_every: int = Field(0, ge=0)
@@ -457,6 +471,18 @@ class Config(Section):
     @property
     def has_reward(self) -> bool:
         return bool(self.reward.name or self.reward.by_source)
+
+    @property
+    def trains_on_advantages(self) -> bool:
+        scored = self.has_reward or self.rollout.env or self.objective.step_advantage
+        return bool(self.objective.policy_weight and scored)
+
+    @property
+    def on_policy_fraction(self) -> float:
+        """`objective.on_policy_fraction`, or 0 if SFT is the only term that has work to do."""
+        objective = self.objective
+        uses_samples = objective.distill_weight or self.trains_on_advantages
+        return objective.on_policy_fraction if uses_samples or not objective.sft_weight else 0.0
 
     @model_validator(mode="after")
     def _sections_agree(self) -> Self:

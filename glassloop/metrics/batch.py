@@ -88,8 +88,10 @@ class Batch:
 
     @cached_property
     def advantage(self) -> np.ndarray:
-        """Each sample's advantage, repeated on all its tokens."""
-        return self.sample.advantage[self.owner]
+        """Each token's own advantage, or else its sample's."""
+        shared = self.sample.advantage[self.owner]
+        own = self.token.get("advantages")
+        return shared if own is None else np.where(np.isnan(own), shared, own)
 
     @cached_property
     def _group_index(self) -> np.ndarray:

@@ -17,6 +17,7 @@ from glassloop.metrics import display, logbook, trajectories, validation
 from glassloop.metrics.diagnosis.custom import FINDINGS, load_rules
 from glassloop.metrics.diagnosis.doctor import Doctor
 from glassloop.metrics.logbook import MetricsRow
+from glassloop.metrics.progress import Validations
 from glassloop.metrics.report.refresher import Refresher
 from glassloop.metrics.sinks.dashboards import Dashboards
 from glassloop.metrics.sinks.guard import Guard
@@ -53,6 +54,8 @@ class Reporter:
         self._dashboards = Dashboards(config, folder, self._guard)
         self._report = Refresher(folder, self._guard)
         self._doctor = Doctor(own=load_rules(config.metrics.rules))
+        self.validations = Validations()  # Call `flush` before you read it.
+        self._validating = False  # whether a validation may still be in the queue
         self.critical: list[str] = []  # the rules that turned critical since this process began
 
     @contextmanager
@@ -61,7 +64,7 @@ class Reporter:
             log.warning(self._categories.warning)
         if first_step:  # Replay the log, so that earlier findings are not announced again.
             with self._guard(FINDINGS):
-                self._doctor.read(logbook.read_rows(self._folder / logbook.NAME))
+                self._doctor.read(self._earlier_rows())
         with self._dashboards.opened(first_step, resuming), closing(self._report):
             try:
                 with ThreadPoolExecutor(1, "reporter") as self._thread:
@@ -78,7 +81,15 @@ class Reporter:
         self._submit(self._step, step, groups, step_stats, seconds, time.perf_counter())
 
     def validation(self, step: int, groups: list[Group], seconds: Seconds) -> None:
+        self._validating = True
         self._submit(self._validation, step, groups, seconds)
+
+    def best_step(self) -> int | None:
+        """The step with the best validation so far, by `train.keep_best`."""
+        if self._validating:
+            self.flush()
+        self._validating = False
+        return self.validations.best_step(self._config.train.keep_best or "")
 
     def timing(self, step: int, seconds: Seconds) -> None:
         self._submit(self._log, step, _timings(seconds))
@@ -100,6 +111,12 @@ class Reporter:
                     f"{fix}, and resume from the newest checkpoint with run.resume=true."
                 )
 
+    def _earlier_rows(self) -> Iterator[MetricsRow]:
+        for row in logbook.read_rows(self._folder / logbook.NAME):
+            if logbook.is_validation(row):
+                self.validations.add(row)
+            yield row
+
     def _submit(self, job: Callable[..., Any], *args: Any) -> None:
         if self._thread:
             self._pending.append(self._thread.submit(job, *args))
@@ -119,6 +136,7 @@ class Reporter:
         graded = is_graded(groups, self._config.has_reward)
         found = validation.validate(groups, self._categories, self._config.objective, graded)
         row = self._log(step, found.metrics | _timings(seconds), best_of=found.accuracies)
+        self.validations.add(row, found.accuracies + found.divergences)
         log.info(display.format_validation(step, found))
         self._save(step, groups, held_out=True)
         self._explain(step, row)

@@ -54,7 +54,7 @@ _DETAIL = {
     "entropy": _FLOATS,
 }
 # These columns are written only if a sample of the step has them.
-_OPTIONAL = dict.fromkeys(("ref_logprobs", *TEACHER_COLUMNS), _FLOATS) | {
+_OPTIONAL = dict.fromkeys(("ref_logprobs", "advantages", *TEACHER_COLUMNS), _FLOATS) | {
     "reward_parts": pa.map_(_TEXT, pa.float64()),
     "teacher_prompt_ids": _INTS,
     "tool_seconds": pa.float64(),

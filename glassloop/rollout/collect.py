@@ -13,8 +13,15 @@ from glassloop.advantages import has_signal
 from glassloop.clock import Clock
 from glassloop.configs.schema import Config
 from glassloop.distributed import join_cluster
+from glassloop.rollout.curriculum import Curriculum
 from glassloop.rollout.engines.base import Engine
-from glassloop.rollout.off_policy import NO_VERSION, as_off_policy, from_data, is_on_policy
+from glassloop.rollout.off_policy import (
+    NO_VERSION,
+    add_demonstration,
+    as_off_policy,
+    from_data,
+    is_on_policy,
+)
 from glassloop.rollout.order import DataOrder
 from glassloop.rollout.scheduler import GroupScheduler, SamplingTeacher, in_engine
 from glassloop.rollout.task import Task
@@ -36,16 +43,22 @@ class Rollout:
         self._check_signals = check_signals
         self.version = 0  # the training steps that the engine's weights have had
         self.order = DataOrder(len(task.train), config.data.shuffle, config.run.seed)
+        self.curriculum = Curriculum(config, task.train, self.order)
         self.scheduler = GroupScheduler(config, task, engine, check_signals, teacher)
 
     def next_batch(self, step: int, clock: Clock) -> list[Group]:
         """`prompts_per_step` graded groups, and any others that dynamic sampling discarded."""
-        # A whole step is on-policy or off-policy. Without a teacher, every step is on-policy.
-        if self._teacher and not is_on_policy(step, self._config.objective.on_policy_fraction):
+        config, chat = self._config, self._task.chat
+        # A whole step is on-policy or off-policy. In GRPO, every step is on-policy.
+        if is_on_policy(step, config.on_policy_fraction):
+            groups = self._on_policy_batch(step, clock)
             self._sleep()
-            return self._off_policy_batch(self._teacher, step, clock)
-        groups = self._on_policy_batch(step, clock)
-        self._sleep()
+        else:
+            self._sleep()
+            groups = self._off_policy_batch(step, clock)
+        for group in groups if config.objective.sft_weight else ():
+            add_demonstration(group, chat, config.rollout.max_new_tokens)
+        self.curriculum.note(groups)
         return groups
 
     def update_weights(self, model: Any, weights: Weights, version: int, clock: Clock) -> None:
@@ -65,7 +78,7 @@ class Rollout:
         wanted = needed = settings.prompts_per_step
         # DAPO's dynamic sampling: further rounds replace the groups whose scores are all equal.
         for _ in range(1 + settings.max_refills):
-            rows = self.order.take(needed + spare - len(self.scheduler.open))
+            rows = self.curriculum.take(needed + spare - len(self.scheduler.open))
             new = {next(group_ids): row for row in rows}
             groups += self.scheduler.collect(new, needed, self.version, clock)
             useful = sum(map(has_signal, groups))
@@ -77,12 +90,12 @@ class Rollout:
             group.discarded = True
         return groups
 
-    def _off_policy_batch(self, teacher: SamplingTeacher, step: int, clock: Clock) -> list[Group]:
-        """GKD can also learn from responses that the data holds, or that the teacher writes."""
-        config, task = self._config, self._task
-        taken = self.order.take(config.rollout.prompts_per_step)
+    def _off_policy_batch(self, step: int, clock: Clock) -> list[Group]:
+        """GKD and SFT can learn from responses that the data holds, or that the teacher writes."""
+        config, task, teacher = self._config, self._task, self._teacher
+        taken = self.curriculum.take(config.rollout.prompts_per_step)
         rows = {f"{step}-{number}": row for number, row in enumerate(taken)}
-        if task.completions == "data":
+        if task.completions == "data" or not teacher:
             limit = config.rollout.max_new_tokens
             return [from_data(key, task.train[row], task.chat, limit) for key, row in rows.items()]
         written: dict[str, Group] = {}

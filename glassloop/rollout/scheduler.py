@@ -100,8 +100,10 @@ class GroupScheduler:
         cluster.gather_or_raise(self._check_signals)
         shares = cluster.gather({group.group_id: group.trajectories for group in mine})
         sampled = {group_id: found for share in shares for group_id, found in share.items()}
-        prompts = {group_id: self._prompts[self.open.pop(group_id).row] for group_id in chosen}
-        groups = [Group(key, p.problem, p.ids, sampled[key]) for key, p in prompts.items()]
+        groups = []
+        for key in chosen:
+            prompt = self._prompts[row := self.open.pop(key).row]
+            groups.append(Group(key, prompt.problem, prompt.ids, sampled[key], index=row))
         if self._env_rewards:
             self._score_unscored(groups)
         return groups

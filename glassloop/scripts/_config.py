@@ -12,12 +12,12 @@ from glassloop.configs.loader import load_config
 from glassloop.configs.schema import Config
 
 
-def add_config_arguments(parser: ArgumentParser) -> None:
+def add_config_arguments(parser: ArgumentParser, also: str = "") -> None:
     parser.add_argument(
         "settings",
         nargs="*",
         metavar="[CONFIG] key=value",
-        help="a YAML file or one of `glassloop recipes` (default: quickstart), "
+        help=f"{also}a YAML file or one of `glassloop recipes` (default: quickstart), "
         "then overrides such as train.lr=1e-6 or --train.lr=1e-6",
     )
 

@@ -49,11 +49,20 @@ def run(args: argparse.Namespace) -> None:
         name=args.reward, timeout_s=args.timeout, correct_threshold=args.threshold
     )
     sandbox = SandboxConfig(timeout_s=args.code_timeout, allow_unisolated=args.allow_unisolated)
-    if args.answer_key == "answer" and (args.reward == "code" or set(map(type, answers)) == {NoneType}):
+    if args.answer_key == "answer" and (
+        args.reward == "code" or set(map(type, answers)) == {NoneType}
+    ):
         answers = list(map(Column(ANSWER, rows), rows))
     prompt_of, source_of = Column(PROMPT, rows), Column(["data_source"], rows)
     problems = [
-        Problem(str(i), str(source_of(row) or args.file.stem), None, _prompt(prompt_of(row)), answer, row)
+        Problem(
+            str(i),
+            str(source_of(row) or args.file.stem),
+            None,
+            _prompt(prompt_of(row)),
+            answer,
+            row,
+        )
         for i, (row, answer) in enumerate(zip(rows, answers, strict=True))
     ]
     grades = []
@@ -62,7 +71,9 @@ def run(args: argparse.Namespace) -> None:
         futures = {}
         for numbers in _groups(problems, responses, grader):
             texts = [str(responses[number]) for number in numbers]
-            futures |= dict(zip(numbers, grader.submit_group(problems[numbers[0]], texts), strict=True))
+            futures |= dict(
+                zip(numbers, grader.submit_group(problems[numbers[0]], texts), strict=True)
+            )
         for future in map(futures.get, range(len(rows))):
             grades.append(future.result() if future else Grade(error="no response text"))
             print(json.dumps(_record(grades[-1])), flush=True)

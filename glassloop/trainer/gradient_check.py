@@ -53,7 +53,9 @@ def _gradient_error(
     }
     if config.has_teacher:  # The loss sees only a number for each token, so any divergence serves.
         outputs["divergence"] = (student.exp() * (student - teacher.log_softmax(-1))).sum(-1)
-    samples = _samples(outputs["logprobs"].detach()[..., 0].cpu().numpy(), config, known)
+        outputs["teacher_logprobs"] = teacher.log_softmax(-1).gather(-1, targets)
+    logprobs, tokens = (x.detach()[..., 0].cpu().numpy() for x in (outputs["logprobs"], targets))
+    samples = _samples(tokens, logprobs, config, known)
     loss = MinibatchLoss(terms, config, samples, samples if config.has_teacher else ())
     kept = [sample.index for sample in samples if loss.has_gradient(sample)]
 
@@ -81,14 +83,16 @@ def _gradient_error(
     return float(((found - expected).norm() / expected.norm().clamp(min=1e-12)).nan_to_num(1.0))
 
 
-def _samples(logprobs: np.ndarray, config: Config, known: set[str]) -> list[Sample]:
+def _samples(
+    ids: np.ndarray, logprobs: np.ndarray, config: Config, known: set[str]
+) -> list[Sample]:
     """Their other log-probs lie at various distances, so that only some tokens are clipped."""
     samples, rng = [], np.random.default_rng(1)
     for index, (own, advantage) in enumerate(zip(logprobs, ADVANTAGES, strict=True)):
         old, rollout, reference = own + rng.normal(size=(3, LENGTH)) * 0.3 ** (index + 1)
-        sample = sample_of(np.zeros(1), np.zeros(LENGTH), index)
+        sample = sample_of(np.zeros(1), ids[index], index)
         trajectory = sample.trajectory
-        trajectory.advantage = advantage
+        trajectory.advantage, trajectory.from_data = advantage, "rollout" not in known
         trajectory.rollout_logprobs = rollout if "rollout" in known else None
         trajectory.loss_mask[3:5] = index % 3 > 0
         if "old" in known:

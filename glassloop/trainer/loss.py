@@ -5,6 +5,7 @@ gradient with nothing more declared, and is logged as `optimization/term/<name>`
 one entry for each response token of a micro-batch, sample after sample.
 """
 
+from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -35,7 +36,9 @@ class Tokens:
     mask: Tensor  # 1 where the model wrote the token, and 0 on an environment's reply
     sample: Tensor  # the number of each token's sample within the micro-batch
     num_samples: int
+    ids: Tensor  # the tokens themselves
     divergence: Tensor | None = None  # from the teacher, as divergence.py computes it
+    teacher_logprobs: Tensor | None = None  # of each token; None if these samples have no teacher
 
     def sequence_sum(self, values: Tensor) -> Tensor:
         """For each token, the sum of `values` over the tokens that the model wrote in its sample.
@@ -53,6 +56,7 @@ class Term:
     coefficient: float
     function: Callable[[Tokens, ObjectiveConfig], Tensor | None]  # None: it does not apply here
     needs_teacher: bool = False  # whether it is averaged over only the samples that have a teacher
+    on_data: bool = False  # whether it is averaged over only the data's own completions
     # Two optional shortcuts. At start-up, gradient_check.py turns them off if they are wrong.
     tokenwise: bool = False  # It reads no other token's log-probs, so logits are computed once.
     needs_advantage: bool = False  # It is 0 where A = 0, so such samples skip the backward pass.
@@ -78,6 +82,7 @@ def loss_terms(config: ObjectiveConfig) -> list[Term]:
             needs_teacher=True,
             tokenwise=tokenwise,
         ),
+        Term("sft_loss", config.sft_weight, sft_term, on_data=True, tokenwise=True),
     ]
 
 
@@ -134,6 +139,10 @@ def distill_term(tokens: Tokens, config: ObjectiveConfig) -> Tensor | None:
     return tokens.divergence * ratio * importance_weights(tokens, config)
 
 
+def sft_term(tokens: Tokens, config: ObjectiveConfig) -> Tensor | None:
+    return -tokens.logprobs if config.sft_weight else None
+
+
 def importance_weights(tokens: Tokens, config: ObjectiveConfig) -> Tensor:
     """The trainer's probability over the engine's, which corrects for their small mismatch."""
     if config.importance == "none" or tokens.rollout_logprobs is None:
@@ -159,12 +168,12 @@ def token_weights(
         masked = config.objective.mask_truncated and sample.trajectory.unfinished
         counts[sample] = sample.trajectory.loss_mask.sum() * (sample in included and not masked)
     tokens, sequences = sum(counts.values()), sum(count > 0 for count in counts.values())
-    weights = {}
+    alike, weights = Counter(sample.sft_only for sample in samples), {}
     for sample, count in counts.items():
         denominator = {
             "token_mean": tokens,
             "sequence_mean": sequences * count,
-            "fixed_length": len(samples) * config.rollout.response_limit(),
+            "fixed_length": alike[sample.sft_only] * config.rollout.response_limit(),
         }[config.objective.aggregation]
         weights[sample] = sample.trajectory.loss_mask * (1 / denominator if count else 0.0)
     return weights
@@ -183,20 +192,25 @@ class MinibatchLoss:
     ) -> None:
         self._terms, self._config = terms, config.objective
         self.tokenwise = all(term.tokenwise for term in terms if term.coefficient)
+        own = {sample for sample in samples if not sample.sft_only}
+        from_data = {sample for sample in samples if sample.trajectory.from_data}
         distill = token_weights(samples, set(with_teacher), config)
         if teacher_entropy and (kept := [sample for sample in samples if distill[sample].any()]):
             # SDPO weights each token by the teacher's confidence, scaled to a mean of 1.
             confidence = {s: np.exp(-teacher_entropy[s].astype(float)) for s in kept}
             mean = np.concatenate([confidence[s][s.trajectory.loss_mask] for s in kept]).mean()
             distill |= {s: distill[s] * confidence[s] / mean for s in kept}
-        plain = token_weights(samples, set(samples), config)
-        self._weights = {term: distill if term.needs_teacher else plain for term in terms}
+        plain, sft = token_weights(samples, own, config), token_weights(samples, from_data, config)
+        self._weights = {
+            term: distill if term.needs_teacher else sft if term.on_data else plain
+            for term in terms
+        }
 
     def has_gradient(self, sample: Sample) -> bool:
         return any(
             self._weights[term][sample].any()
             for term in self._terms
-            if term.coefficient and (sample.trajectory.advantage or not term.needs_advantage)
+            if term.coefficient and (not term.needs_advantage or sample.trajectory.advantages.any())
         )
 
     def for_micro_batch(
@@ -204,35 +218,37 @@ class MinibatchLoss:
     ) -> Callable[[dict[str, Tensor]], dict[str, Tensor]]:
         """Returns a function from the model's outputs to these samples' share of each term."""
 
-        def tensor(arrays: list[Any]) -> Any:
+        def tensor(arrays: list[Any], dtype: type = np.float32) -> Any:
             if arrays[0] is None:
                 return None
-            joined = np.concatenate(arrays, dtype=np.float32)
+            joined = np.concatenate(arrays, dtype=dtype)
             return torch.from_numpy(joined).to(device, non_blocking=True)
 
         trajectories = [sample.trajectory for sample in samples]
         owner = np.repeat(np.arange(len(samples)), [len(s.response_ids) for s in samples])
         old = tensor([t.tokens.get("old_logprobs") for t in trajectories])
-        weights = {term: tensor([own[s] for s in samples]) for term, own in self._weights.items()}
+        # Demonstrations never share a micro-batch with other samples.
+        terms = [term for term in self._terms if term.on_data or not samples[0].sft_only]
+        weights = {term: tensor([self._weights[term][s] for s in samples]) for term in terms}
         make_tokens = partial(
             Tokens,
             rollout_logprobs=tensor([t.rollout_logprobs for t in trajectories]),
             ref_logprobs=tensor([t.tokens.get("ref_logprobs") for t in trajectories]),
-            advantages=tensor([np.take([t.advantage for t in trajectories], owner)]),
+            advantages=tensor([t.advantages for t in trajectories]),
             mask=tensor([t.loss_mask for t in trajectories]),
-            sample=torch.from_numpy(owner).to(device, non_blocking=True),
+            sample=tensor([owner], np.int64),
             num_samples=len(samples),
+            ids=tensor([sample.response_ids for sample in samples], np.int64),
         )
 
         def losses(outputs: dict[str, Tensor]) -> dict[str, Tensor]:
             logprobs = outputs["logprobs"]
             # In a step's first update the weights are still the old ones, so the ratio is 1.
             old_logprobs = logprobs.detach() if old is None else old
-            tokens = make_tokens(
-                logprobs, outputs["entropy"], old_logprobs, divergence=outputs.get("divergence")
-            )
+            compared = {name: outputs.get(name) for name in ("divergence", "teacher_logprobs")}
+            tokens = make_tokens(logprobs, outputs["entropy"], old_logprobs, **compared)
             found, total = {}, logprobs.new_zeros(())
-            for term in self._terms:
+            for term in terms:
                 if (values := term.function(tokens, self._config)) is not None:
                     found[term.name] = (_per_token(values, tokens, term.name) * weights[term]).sum()
                     if term.coefficient:

@@ -1,6 +1,7 @@
 """Everything that can be checked before a model loads: settings, data, rewards and prompts."""
 
 import logging
+import math
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -19,6 +20,7 @@ from glassloop.errors import UserError
 from glassloop.metrics.custom import load_measures
 from glassloop.metrics.diagnosis.custom import load_rules
 from glassloop.metrics.sinks import check_sinks
+from glassloop.rollout.curriculum import chosen_curriculum
 from glassloop.rollout.data.problems import load_problems
 from glassloop.rollout.data.survey import Problems
 from glassloop.rollout.engines.base import choose_engine
@@ -31,6 +33,7 @@ from glassloop.rollout.envs.loading import (
 from glassloop.rollout.rewards.grader import Grader
 from glassloop.rollout.task import Task
 from glassloop.trainer.checkpoint.resume import Start, starting_point
+from glassloop.trainer.step_advantage import step_estimator
 from glassloop.trajectory import Problem
 
 if TYPE_CHECKING:
@@ -49,6 +52,7 @@ WHOLE_PROMPTS = "data.train (with options, passages, tools and prefills)"  # a k
 class Preflight:
     """The checked inputs, from which `setup.py` builds a run."""
 
+    config: Config  # with `train.epochs` turned into steps, and `model.adapter`'s own settings
     task: Task
     start: Start
     teachers: dict[str | None, "CheckedTeacher"]
@@ -64,6 +68,11 @@ def preflight(config: Config, training: bool) -> Iterator[Preflight]:
             log.warning(mismatch)
         check_sinks(config)
         _check_hooks(config)
+        if config.model.adapter:
+            with library_output_to(None):
+                from glassloop.trainer.model.adapter import with_its_settings
+
+                config = config.model_copy(update={"model": with_its_settings(config.model)})
         start = starting_point(config, training)
         train, held_out = _problems(config, training)
         grader = None
@@ -73,13 +82,14 @@ def preflight(config: Config, training: bool) -> Iterator[Preflight]:
             grader.check([*train.examples(CHECKED_ANSWERS), *held_out])
         envs = load_environments(config, grader)
         with library_output_to(None):
+            from glassloop.rollout.off_policy import completion_source
             from glassloop.rollout.prompts import Prompts
             from glassloop.rollout.tokenizer import ChatTokenizer
             from glassloop.trainer.teachers import checks
 
             if training:
                 checks.check_hints(config, train)
-            completions = checks.completion_source(config, train)
+            completions = completion_source(config, train)
             engine = choose_engine(config.rollout)
             _check_library_settings(config, engine)
             chat = ChatTokenizer(config.model, config.data)
@@ -89,6 +99,7 @@ def preflight(config: Config, training: bool) -> Iterator[Preflight]:
             prompts = Prompts(chat, train, limit, "data.train")
             unseen = Prompts(chat, held_out, eval_limit, "data.eval")
             start = _fixing_prompts(start, prompts)
+            config = _with_steps(config, len(prompts), start)
             lengths = (
                 _lengths(config, chat, prompts, limit),
                 _lengths(config, chat, unseen, eval_limit),
@@ -98,17 +109,32 @@ def preflight(config: Config, training: bool) -> Iterator[Preflight]:
             teachers = checks.check_teachers(config, chat, needed, sources, training, stack)
         max_len = min([wanted, *(t.context for t in teachers.values() if t.context)])
         task = Task(chat, prompts, list(unseen), grader, envs, max_len, completions)
-        yield Preflight(task, start, teachers, engine, console)
+        yield Preflight(config, task, start, teachers, engine, console)
 
 
 def _check_hooks(config: Config) -> None:
     custom_estimator(config)
+    step_estimator(config)
+    chosen_curriculum(config)
     load_measures(config.metrics)
     load_rules(config.metrics.rules)
     if config.objective.policy_loss:
         from glassloop.trainer.loss import chosen_policy_loss
 
         chosen_policy_loss(config.objective)
+
+
+def _with_steps(config: Config, rows: int, start: Start) -> Config:
+    train = config.train
+    if train.epochs and rows:
+        # Rounding first keeps 0.1 x 30 rows from becoming 3.0000000000000004.
+        steps = max(1, math.ceil(round(train.epochs * rows / config.rollout.prompts_per_step, 9)))
+        log.info(f"train.epochs={train.epochs:g} of {rows:,} rows is {steps:,} steps.")
+        train = train.model_copy(update={"steps": steps})
+    if start.state.step > train.steps:
+        key = "train.epochs" if train.epochs else "train.steps"
+        raise UserError(f"The checkpoint is already at step {start.state.step}: raise {key}.")
+    return config.model_copy(update={"train": train})
 
 
 def _check_template(config: Config, chat: "ChatTokenizer", start: Start) -> Start:
@@ -127,8 +153,12 @@ def _check_template(config: Config, chat: "ChatTokenizer", start: Start) -> Star
 
 def _needs_reward(config: Config, training: bool) -> bool:
     objective = config.objective
-    distils = objective.distill_weight or not (training and objective.policy_weight)
-    return not (is_users_own(config.rollout.env) or (config.has_teacher and distils))
+    learns = objective.distill_weight or objective.sft_weight or objective.step_advantage
+    if config.has_teacher:
+        optional = learns or not (training and objective.policy_weight)
+    else:  # Validation would have nothing to measure.
+        optional = learns and not config.data.eval
+    return not (optional or is_users_own(config.rollout.env))
 
 
 def _lengths(
@@ -150,6 +180,8 @@ def _problems(config: Config, training: bool) -> tuple[Problems, Problems]:
     if not (data.train if training else data.eval):
         key = "data.train" if training else "data.eval"
         raise UserError(f"{key} is not set. Add {key}=FILE, a hub id or the built-in task basics.")
+    if training and config.train.keep_best and not data.eval:
+        raise UserError("train.keep_best chooses by validation, so set data.eval.")
     need_prompt = not is_users_own(config.rollout.env)
     train = load_problems(data.train, data, False, need_prompt) if training else Problems()
     held_out = load_problems(data.eval, data, True, need_prompt) if data.eval else Problems()

@@ -37,6 +37,7 @@ from glassloop.trainer.checkpoint.signals import Signals
 from glassloop.trainer.checkpoint.store import load_checkpoint, try_saving
 from glassloop.trainer.checkpoint.watchdog import watching_peers
 from glassloop.trainer.loop import Trainer
+from glassloop.trainer.model import lora
 from glassloop.trainer.model.logprob_model import compute_dtype, load_model
 from glassloop.trainer.model.policy import Policy
 from glassloop.trainer.model.towers import TOWERS, is_multimodal
@@ -48,12 +49,13 @@ from glassloop.trainer.validation import validate
 log = logging.getLogger(__name__)
 
 
-def execute(given: Config, checked: Preflight, training: bool) -> Path:
+def execute(checked: Preflight, training: bool) -> Path:
     """Train, or only validate. Returns the run's folder."""
     cluster, task, start, signals = join_cluster(), checked.task, checked.start, Signals()
-    with started(given, checked) as (config, folder, engine), ExitStack() as stack:
+    with started(checked) as (config, folder, engine), ExitStack() as stack:
         with watching_peers(cluster):
-            updater = load_models(config, checked, engine) if training or checked.teachers else None
+            needed = training or checked.teachers or config.model.adapter
+            updater = load_models(config, checked, engine) if needed else None
             if training and updater:
                 try_saving(updater.policy, folder, start.resuming)
         stack.enter_context(signals.deferred() if training else nullcontext())
@@ -81,9 +83,9 @@ def execute(given: Config, checked: Preflight, training: bool) -> Path:
 
 
 @contextmanager
-def started(config: Config, checked: Preflight) -> Iterator[tuple[Config, Path, Engine]]:
+def started(checked: Preflight) -> Iterator[tuple[Config, Path, Engine]]:
     """Claim the run's folder and start the engine. The config that it gives has no `auto` left."""
-    cluster = join_cluster()
+    config, cluster = checked.config, join_cluster()
     with ExitStack() as stack:
         folder = _claim_folder(config.run, checked.start, cluster, stack)
         config = _resolved(config, checked.engine, cluster)
@@ -111,7 +113,8 @@ def load_models(config: Config, checked: Preflight, engine: Engine) -> Updater:
     # The teacher comes first, since it is whole on the device until it is sharded or offloaded.
     teacher = load_teacher(config, checked.teachers, task.chat, cluster)
     policy = Policy(config, cluster, task.chat.tokenizer)
-    engine.sync(policy.model, policy.weights())
+    with lora.switched_off(policy.model) if config.model.adapter else nullcontext():
+        engine.sync(policy.model, policy.weights())
     # An engine that rearranges weights as it loads them accepts a sync, and then samples nonsense.
     if not np.abs(_fingerprint(engine, task) - as_loaded).mean() < 0.02:
         raise UserError(
@@ -119,6 +122,8 @@ def load_models(config: Config, checked: Preflight, engine: Engine) -> Updater:
             "cannot follow training. vLLM does this where it repacks or quantises weights, as "
             "with experts on a CPU. Remove any quantisation, or set rollout.engine=transformers."
         )
+    if config.model.adapter:
+        engine.sync(policy.model, policy.weights())
     if start.checkpoint:
         start.state.refuse_changes(policy.fixed, start.checkpoint)
         load_checkpoint(policy, teacher, start.checkpoint)

@@ -18,6 +18,7 @@ from glassloop.trainer.gradient_check import with_safe_shortcuts
 from glassloop.trainer.loss import MinibatchLoss, loss_terms
 from glassloop.trainer.model.policy import Policy
 from glassloop.trainer.model.runner import ForwardOutput
+from glassloop.trainer.step_advantage import assign_step_advantages, step_estimator
 from glassloop.trainer.teachers.base import Teacher
 from glassloop.trainer.update_stats import UpdateStats
 from glassloop.trajectory import Group, Sample
@@ -34,22 +35,29 @@ class Updater:
     def update(self, groups: Sequence[Group], step: int, clock: Clock) -> dict[str, Any]:
         """Train on the groups, fill in each trajectory's `tokens`, and return the step's stats."""
         minibatches = split_into_minibatches(groups, self.config.train.updates_per_step)
-        samples = [sample for minibatch in minibatches for sample in minibatch]
+        samples = [s for minibatch in minibatches for s in minibatch if not s.sft_only]
+        on_policy = groups[0].trajectories[0].on_policy
         stats = UpdateStats(self.policy, groups, samples, clock)
 
         # The KL estimators hold only for tokens that the student sampled.
-        if self.policy.reference and groups[0].trajectories[0].on_policy:
+        if self.policy.reference and on_policy:
             with clock("ref"):
                 output = self.policy.reference.forward(samples)
             for sample, values in output.tokens.items():
                 sample.trajectory.tokens["ref_logprobs"] = values["logprobs"]
 
-        # The first minibatch is trained with the old weights, so it needs no pass of its own here.
-        if later := samples[len(minibatches[0]) :]:
+        # The first minibatch is trained with the old weights, so it needs no pass of its own here,
+        # unless a user's estimator is to read the log-probs first.
+        estimator = step_estimator(self.config) if on_policy else None
+        first = set() if estimator else set(minibatches[0])
+        if scored := [sample for sample in samples if sample not in first]:
             with clock("old_log_prob"):
-                output = self.policy.forward(later)
+                output = self.policy.forward(scored, teacher=self.teacher if estimator else None)
             store_tokens(output)
             stats.add_pass(output)
+        if estimator:
+            with clock("adv"):
+                assign_step_advantages(estimator, groups, self.policy.cluster)
 
         lr = learning_rate(step, self.config.train)
         for minibatch in minibatches:
@@ -58,7 +66,7 @@ class Updater:
 
     def _train_on(self, samples: list[Sample], lr: float, stats: UpdateStats, clock: Clock) -> None:
         policy, optimizer, teacher = self.policy, self.policy.optimizer, self.teacher
-        with_teacher = [sample for sample in samples if teacher and teacher.teacher_for(sample)]
+        with_teacher = [s for s in samples if teacher and not s.sft_only and teacher.teacher_for(s)]
         teacher_entropy = None
         if teacher and self.config.objective.entropy_weighting:
             with clock("teacher"):
@@ -92,11 +100,18 @@ class Updater:
 def split_into_minibatches(groups: Sequence[Group], parts: int) -> list[list[Sample]]:
     """A group stays whole. An episode that failed before its first token is left out."""
     indices, minibatches = count(), []
+    last_indices = count(sum(len(group.trajectories) for group in groups))
     for numbers in np.array_split(np.arange(len(groups)), parts):
+        own = [groups[number] for number in numbers]
         samples = [
             Sample(next(indices), group.group_id, group.prompt_of(t), t.response_ids, t)
-            for group in (groups[number] for number in numbers)
+            for group in own
             for t in group.trajectories
+        ]
+        samples += [
+            Sample(next(last_indices), group.group_id, group.prompt_ids, t.response_ids, t, True)
+            for group in own
+            if (t := group.demonstration)
         ]
         minibatches.append([sample for sample in samples if len(sample.response_ids)])
     return minibatches

@@ -34,7 +34,8 @@ class UpdateStats:
 
     def add_pass(self, output: ForwardOutput, backward: bool = False) -> None:
         for sample, rank in output.ranks.items():
-            self._ranks[sample.index] = rank
+            if not sample.sft_only:
+                self._ranks[sample.index] = rank
         work, flops = output.work, self._policy.flops(output.work)
         if backward:
             flops = 2 * flops + self._policy.trained_flops(work)

@@ -16,7 +16,7 @@ SIGNALS = {
         # Dynamic sampling selects the trained groups, so progress shows only over all samples.
         "reward": f"rollout/sampled_raw_reward {_REWARD}",
         "success": f"rollout/sampled_raw_reward reward/accuracy {_REWARD}",
-        "signal": "reward/signal_group_frac",
+        "signal": "reward/advantage_group_frac reward/signal_group_frac",
         "all_wrong": "reward/all_incorrect_group_frac",
         "all_right": "reward/all_correct_group_frac",
         "unparsed": "reward/incorrect_format",

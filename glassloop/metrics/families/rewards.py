@@ -4,7 +4,7 @@ from collections import Counter
 
 import numpy as np
 
-from glassloop.metrics.batch import Batch
+from glassloop.metrics.batch import Batch, Unmeasured
 from glassloop.metrics.metric import Metric, statistics, step_stat
 from glassloop.metrics.reducers import mean, sample_mean, sample_share, scalar, sequence_mean, total
 from glassloop.metrics.splits import Split
@@ -18,6 +18,13 @@ def _constant_groups(b: Batch) -> Counter[str]:
 def _has_signal(b: Batch) -> np.ndarray:
     low, high = b.group_range(b.sample.reward)
     return np.sign(high - low)
+
+
+def _has_advantage(b: Batch) -> np.ndarray:
+    used = b.sums(b.advantage != 0) > 0
+    if not used.any() and np.isnan(b.sample.reward).all():
+        raise Unmeasured("reward")  # as in distillation
+    return b.group_range(np.where(used | ~np.isnan(b.sample.reward), used, np.nan))[1]
 
 
 # fmt: off
@@ -38,8 +45,12 @@ METRICS = [
            healthy="If it is near 1, the task is too hard or the reward finds no answers: see "
            "`reward/incorrect_format` and `response_stats/truncated_frac`."),
     Metric("reward/signal_group_frac", sample_mean, _has_signal, "The share of groups whose "
-           "rewards differ. Only these give a policy gradient.", (), Split.CATEGORY, chart="whole",
+           "rewards differ. Under GRPO's advantages, only these give a policy gradient.", (),
+           Split.CATEGORY, chart="whole",
            healthy="Over 0.1. Else raise `rollout.samples_per_prompt` or `rollout.max_refills`."),
+    Metric("reward/advantage_group_frac", sample_mean, _has_advantage, "The share of groups in "
+           "which some token's advantage is not 0. With your own estimator, this is the share "
+           "that gives a policy gradient."),
     Metric("rollout/zero_std/count_<R>", scalar, _constant_groups,
            "The number of groups whose rewards all equal R, rounded to one decimal."),
     Metric("reward/errors", total, lambda b: b.sample.failed,

@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterable
 from difflib import get_close_matches
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from glassloop.errors import UserError, did_you_mean
 from glassloop.rollout.data.columns import DataRow
@@ -14,11 +14,13 @@ from glassloop.rollout.data.data_sets import data_set_rows
 from glassloop.rollout.data.readers import (
     COMPRESSED,
     DATA_SUFFIXES,
+    batch_rows,
     missing_file,
     read_rows,
     unpacked_name,
 )
 from glassloop.rollout.data.tasks import TASKS
+from glassloop.user_code import GIVEN, given
 
 DATA_SET = re.compile(r"(?P<path>.+?)(?::(?P<subset>[^:@/]+))?(?:@(?P<split>[^@/]+))?", re.DOTALL)
 HUB_ID = re.compile(r"\w[\w.-]*/[\w.-]+")
@@ -37,6 +39,8 @@ def load_sources(name: str, held_out: bool) -> list[Source]:
     """One source, or one for each file that a pattern matches. Having no rows is an error."""
     if name in TASKS:
         return [Source(name, name, TASKS[name](held_out))]
+    if name.startswith(GIVEN):
+        return [Source(name.removeprefix(GIVEN), "data", _given_rows(given(name)))]
     path = Path(os.path.expanduser(name))
     # os.path returns False where pathlib would raise, for example if the name is too long.
     if os.path.exists(path) and not path.is_dir():
@@ -64,6 +68,13 @@ def load_sources(name: str, held_out: bool) -> list[Source]:
         f"{name} is not a file, a folder or a built-in task ({', '.join(TASKS)}).{near} "
         "A hub id is written owner/name."
     )
+
+
+def _given_rows(rows: Any) -> Iterable[DataRow]:
+    """A Dataset's own format, such as torch's, is set aside. A transform is applied."""
+    if isinstance(rows, list | tuple) or rows.format["type"] == "custom":
+        return map(dict, rows)
+    return batch_rows(rows.with_format("arrow").iter(1024))
 
 
 def _matching(pattern: str) -> list[Source]:

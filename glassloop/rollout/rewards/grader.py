@@ -81,7 +81,9 @@ class Grader(AbstractContextManager["Grader"]):
 
     def survey(self, problems: Sequence[Problem]) -> None:
         """Learn how each source writes its gold answers, and look for the rewards' columns."""
-        graded = {name: [p for p in problems if name in self._mix(p).weights] for name in self._forms}
+        graded = {
+            name: [p for p in problems if name in self._mix(p).weights] for name in self._forms
+        }
         self._readings |= choice_readings(graded.get("choice", []))
         for name, theirs in graded.items():
             for doubt in doubts(name, theirs):
@@ -107,7 +109,9 @@ class Grader(AbstractContextManager["Grader"]):
         """Queue a response, from any thread. A failure arrives as a Grade with an error."""
         return self.submit_group(problem, [response])[0]
 
-    def submit_group(self, problem: Problem, group: Sequence[str | Response]) -> list[Future[Grade]]:
+    def submit_group(
+        self, problem: Problem, group: Sequence[str | Response]
+    ) -> list[Future[Grade]]:
         """Queue the responses to one problem. A reward of groups gets them in one call."""
         responses = [Response(given) if isinstance(given, str) else given for given in group]
         mix, jobs = self._mix(problem), dict[Any, list[str]]()
@@ -143,7 +147,9 @@ class Grader(AbstractContextManager["Grader"]):
         if set(names) - BUILT_IN.keys():  # Only a worker that has loaded a reward knows its form.
             first = stack.enter_context(closing(RewardProcess(setup, cwd=folder, env=env)))
             self._forms = first.wait_until_loaded()
-        taken = {key for name in names if name not in BUILT_IN for key in self._forms[name].arguments}
+        taken = {
+            key for name in names if name not in BUILT_IN for key in self._forms[name].arguments
+        }
         for key in config.args.keys() - taken:
             raise UserError(f"No reward takes reward.args.{key}. Correct its name, or remove it.")
 
@@ -190,7 +196,8 @@ class Grader(AbstractContextManager["Grader"]):
 
         def settle(shared: Future[list[Grade] | None]) -> None:
             if grades := shared.result():
-                return future.set_result({names[0]: grades})
+                future.set_result({names[0]: grades})
+                return
             self._warn_once(
                 "shared",
                 "An async reward crashed, outgrew reward.memory_mb or blocked its event loop. The "

@@ -68,7 +68,7 @@ class Checklist:
                 self._check_worst_step()
 
     def _start(self, checked: Preflight, stack: ExitStack) -> str:
-        config, folder, running = stack.enter_context(started(self._config, checked))
+        config, folder, running = stack.enter_context(started(checked))
         stack.enter_context(watching_peers(self._cluster))
         self._trial = Trial(checked.task, folder, running, load_models(config, checked, running))
         return (

@@ -13,7 +13,8 @@ from glassloop.metrics.reporter import Reporter
 from glassloop.rollout.collect import Rollout
 from glassloop.rollout.engines.vllm_client import ServerError
 from glassloop.trainer.checkpoint import store
-from glassloop.trainer.checkpoint.folder import prune_checkpoints
+from glassloop.trainer.checkpoint.folder import link_best, prune_checkpoints
+from glassloop.trainer.checkpoint.model_card import model_card
 from glassloop.trainer.checkpoint.resume import Start
 from glassloop.trainer.checkpoint.signals import Signalled
 from glassloop.trainer.update import Updater
@@ -38,7 +39,8 @@ class Checkpointer:
         self._cluster, self._check_signals = updater.policy.cluster, check_signals
         self._resuming = start.resuming
         self.state = start.fixing(self._policy.fixed).state
-        self._saved_step = None
+        self._saved_step: int | None = None
+        self._best: int | None = None  # the step of the best validation, with train.keep_best
         if start.checkpoint:
             self._restore_rollout(start.checkpoint)
             if start.checkpoint.parent.resolve() == (folder / "checkpoints").resolve():
@@ -48,6 +50,7 @@ class Checkpointer:
     def mark_step(self, step: int, stats: dict[str, Any]) -> None:
         """The state is copied now, since a signal may come in the middle of the next step."""
         order, self._open_groups = self._rollout.order, self._rollout.scheduler.snapshot()
+        self._rollout.curriculum.complete_step()
         nonfinite = self.state.nonfinite + bool(stats["nonfinite_updates"])
         self.state = replace(
             self.state,
@@ -60,6 +63,11 @@ class Checkpointer:
 
     def mark_step_complete(self) -> None:
         self.state = replace(self.state, validated=True)
+        if self._config.train.keep_best:
+            self._best = self._cluster.gather_or_raise(self._reporter.best_step)[0]
+            if self._best == self.state.step:
+                self.save(prune=False)
+                self._prune(link=True)
 
     def halt_if_needed(self) -> None:
         self._cluster.gather_or_raise(lambda: self._reporter.check_written(UNWRITTEN))
@@ -87,9 +95,10 @@ class Checkpointer:
         clock = Clock(self._cluster)
         with clock("save_checkpoint"):
             rollouts = self._rollout.scheduler.as_json(self._open_groups)
-            store.save_checkpoint(self._policy, self._teacher, self.state, self.folder, rollouts)
-            if prune and self._cluster.rank == 0:
-                prune_checkpoints(self.folder, self._config.train.keep_checkpoints)
+            sampling = rollouts, self._rollout.curriculum.histories
+            store.save_checkpoint(self._policy, self._teacher, self.state, self.folder, *sampling)
+            if prune:
+                self._prune()
         self._saved_step = self.state.step
         self._reporter.timing(self.state.step, clock.seconds)
 
@@ -114,12 +123,27 @@ class Checkpointer:
             self.save()
         if self._policy.adapted:
             store.save_model(self._policy, self.folder / "adapter", masters=True)
-        store.save_model(self._policy, self.folder / "model")
         self._reporter.flush()
+        results = self._reporter.validations.results()
+        store.save_model(
+            self._policy, self.folder / "model", card=model_card(self._config, results)
+        )
+        for result in results:
+            log.info(str(result))
+        if self._best:
+            log.info(f"The best checkpoint is {store.checkpoint_path(self.folder, self._best)}.")
         log.info(f"The trained model is in {self.folder / 'model'}.")
 
+    def _prune(self, link: bool = False) -> None:
+        settings = self._config.train
+        if self._cluster.rank == 0:
+            if link:
+                link_best(self.folder, self.state.step, settings.save_every)
+            prune_checkpoints(self.folder, settings.keep_checkpoints, self._best)
+
     def _restore_rollout(self, checkpoint: Path) -> None:
-        rollout, stored = self._rollout, store.read_rollouts(checkpoint)
+        rollout, stored = self._rollout, store.read_json(checkpoint / store.ROLLOUTS) or []
+        rollout.curriculum.restore(store.read_json(checkpoint / store.HISTORIES) or {})
         rollout.order.position = self.state.data_position
         rollout.order.returned = list(self.state.carried)
         rollout.version = self.state.step if self._config.rollout.sync_weights else 0

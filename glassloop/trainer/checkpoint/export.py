@@ -11,7 +11,7 @@ from transformers import AutoTokenizer
 from glassloop.errors import UserError
 from glassloop.rollout.tokenizer import needs_remote_code
 from glassloop.trainer.checkpoint.state import NAME, read_state
-from glassloop.trainer.checkpoint.store import ROLLOUTS
+from glassloop.trainer.checkpoint.store import HISTORIES, ROLLOUTS
 from glassloop.trainer.model import lora
 from glassloop.trainer.model.logprob_model import identity
 from glassloop.trainer.model.original import open_model
@@ -49,7 +49,7 @@ def export_adapter(checkpoint: Path, target: Path) -> None:
         raise UserError(f"{checkpoint} holds full weights, and no adapter. Remove --adapter.")
     target.mkdir(parents=True, exist_ok=True)
     for path in checkpoint.iterdir():  # The tokenizer and the processor come along.
-        if path.is_file() and path.name not in (NAME, ROLLOUTS):
+        if path.is_file() and path.name not in (NAME, ROLLOUTS, HISTORIES):
             shutil.copy(path, target)
 
 

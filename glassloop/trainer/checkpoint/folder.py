@@ -6,7 +6,7 @@ import shutil
 import tempfile
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from glassloop import files
@@ -27,8 +27,7 @@ def find_checkpoint(run: RunConfig, warn: bool = True) -> Path | None:
     folder = Path(run.dir).expanduser() if run.dir else None
     if folder is None or not any((folder / name).exists() for name in RESULTS):
         return named
-    candidates = reversed(_steps(folder, "checkpoints").values())
-    newest = next((path for path in candidates if _is_whole(path, warn and run.resume)), None)
+    newest = newest_checkpoint(folder, warn and run.resume)
     if run.resume is True and (newest or not (folder / "model").exists()):
         return newest
     if named and newest and named.resolve() == newest.resolve():
@@ -73,9 +72,27 @@ def locked(folder: Path, only_look: bool = False) -> Iterator[None]:
         yield
 
 
-def prune_checkpoints(folder: Path, keep: int | None) -> None:
-    for old in list(_steps(folder, "checkpoints").values())[: -keep if keep else 0]:
-        files.remove_folder(old)
+def prune_checkpoints(folder: Path, keep: int | None, best: int | None = None) -> None:
+    for step, old in list(_steps(folder, "checkpoints").items())[: -keep if keep else 0]:
+        if step != best:
+            files.remove_folder(old)
+
+
+def link_best(folder: Path, best: int, save_every: int) -> None:
+    """Point `best` at this step. The checkpoint that it leaves goes, unless it was due anyway."""
+    link, saved = folder / "best", _steps(folder, "checkpoints")
+    before = link.resolve()
+    with suppress(OSError):  # Some file systems have no links.
+        link.unlink(missing_ok=True)
+        link.symlink_to(saved[best].relative_to(folder))
+    for step, path in saved.items():
+        if step < best and path.resolve() == before and (not save_every or step % save_every):
+            files.remove_folder(path)
+
+
+def newest_checkpoint(folder: Path, warn: object = False) -> Path | None:
+    candidates = reversed(_steps(folder, "checkpoints").values())
+    return next((path for path in candidates if _is_whole(path, warn)), None)
 
 
 def set_aside(folder: Path, start: State) -> None:

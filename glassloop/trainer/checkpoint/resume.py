@@ -41,8 +41,8 @@ def starting_point(config: Config, training: bool) -> Start:
             f"The checkpoint was written by {state.ranks} rank(s) at train.zero_stage="
             f"{state.zero_stage}. Resume with the same, or {FROM_WEIGHTS.format(checkpoint)}."
         )
-    if state.step > config.train.steps:
-        raise UserError(f"The checkpoint is already at step {state.step}: raise train.steps.")
+    if "model.adapter" in state.fixed and not config.model.adapter:
+        raise UserError("The checkpoint's run started from an adapter: set model.adapter to it.")
     return start
 
 

@@ -3,7 +3,7 @@
 import json
 import os
 import shutil
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -19,7 +19,11 @@ from glassloop.trainer.model import lora
 from glassloop.trainer.model.policy import Policy
 from glassloop.trainer.teachers.base import Teacher
 
-ROLLOUTS = "rollouts.json"
+ROLLOUTS, HISTORIES = "rollouts.json", "histories.json"
+
+
+def checkpoint_path(run_folder: Path, step: int) -> Path:
+    return run_folder / "checkpoints" / f"step_{step:06d}"
 
 
 def save_checkpoint(
@@ -28,9 +32,10 @@ def save_checkpoint(
     state: State,
     run_folder: Path,
     rollouts: Sequence[Any] = (),
+    histories: Mapping[int, Any] | None = None,
 ) -> None:
     """Save the master weights as a model or an adapter, with DeepSpeed's shards and the state."""
-    target = run_folder / "checkpoints" / f"step_{state.step:06d}"
+    target = checkpoint_path(run_folder, state.step)
     with _writing(policy, target) as folder:
         _write_model(policy, target, masters=True)
         policy.optimizer.save(folder)
@@ -39,6 +44,7 @@ def save_checkpoint(
         policy.cluster.gather(None)
         if policy.cluster.rank == 0:
             (folder / ROLLOUTS).write_text(json.dumps(rollouts))
+            (folder / HISTORIES).write_text(json.dumps(histories or {}))
             paths = sorted(path for path in folder.rglob("*") if path.is_file())
             sizes = {str(path.relative_to(folder)): path.stat().st_size for path in paths}
             (folder / NAME).write_text(json.dumps(asdict(replace(state, files=sizes)), indent=1))
@@ -50,10 +56,12 @@ def load_checkpoint(policy: Policy, teacher: Teacher | None, checkpoint: Path) -
         teacher.restore(checkpoint)
 
 
-def save_model(policy: Policy, target: Path, masters: bool = False) -> None:
+def save_model(policy: Policy, target: Path, masters: bool = False, card: str = "") -> None:
     """Save the weights that the engine last had, or the float32 masters (LoRA's adapter alone)."""
-    with _writing(policy, target):
+    with _writing(policy, target) as folder:
         _write_model(policy, target, masters)
+        if card and policy.cluster.rank == 0:
+            (folder / "README.md").write_text(card, "utf-8")
 
 
 def try_saving(policy: Policy, run_folder: Path, resuming: bool) -> None:
@@ -86,10 +94,10 @@ def try_saving(policy: Policy, run_folder: Path, resuming: bool) -> None:
     policy.cluster.gather_or_raise(check if leader else lambda: None)
 
 
-def read_rollouts(checkpoint: Path) -> list[Any]:
-    path = checkpoint / ROLLOUTS
+def read_json(path: Path) -> Any:
+    """One of a checkpoint's own files, or None if an older version did not write it."""
     try:
-        return json.loads(path.read_text()) if path.exists() else []
+        return json.loads(path.read_text()) if path.exists() else None
     except (OSError, ValueError) as error:
         raise UserError(f"{path} is damaged: {error}. Use another checkpoint.") from None
 

@@ -1,8 +1,9 @@
-"""LoRA. No other module imports peft, and this one only for a run that has adapters."""
+"""LoRA. Only this module and adapter.py import peft, and only for a run that has adapters."""
 
 import json
 import zlib
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ from transformers.pytorch_utils import Conv1D
 
 from glassloop.configs.schema import Config
 from glassloop.errors import UserError, did_you_mean
+from glassloop.trainer.model.adapter import read_weights
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 _BASE, _A, _B = ".base_layer.", ".lora_A.default.weight", ".lora_B.default.weight"
@@ -25,6 +27,9 @@ def add_adapters(model: Any, config: Config) -> None:
     from peft import LoraConfig, inject_adapter_in_model
 
     layers = _targets(model, config.model.lora_targets)
+    if stored := read_weights(config.model.adapter) if config.model.adapter else {}:
+        layers = {name: layer for name, layer in layers.items() if name + _B in stored}
+        _check_fit(stored, layers, config.model.lora_rank)
     base = Path(config.model.name)
     settings = LoraConfig(
         r=config.model.lora_rank,
@@ -36,11 +41,27 @@ def add_adapters(model: Any, config: Config) -> None:
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(config.run.seed)
         inject_adapter_in_model(settings, model)
+    for name, tensor in stored.items():
+        model.get_parameter(name).data.copy_(tensor)
     if model.dtype.itemsize == 2:
         for name in layers:
             _add_before_rounding(model.get_submodule(name))
     settings.base_model_name_or_path = str(base.resolve()) if base.is_dir() else config.model.name
     model.eval()
+
+
+def _check_fit(stored: dict[str, Tensor], layers: dict[str, Any], rank: int) -> None:
+    shapes = {}
+    for name, layer in layers.items():
+        outputs, inputs = layer.weight.shape[:: -1 if isinstance(layer, Conv1D) else 1]
+        shapes |= {name + _A: (rank, inputs), name + _B: (outputs, rank)}
+    for name in sorted({*stored, *shapes}):
+        if name not in stored or stored[name].shape != shapes.get(name):
+            raise UserError(
+                f"model.adapter does not fit the linear layers below the head of model.name, at "
+                f"{name.rpartition('.lora_')[0]}. Set model.name to the model that it was trained "
+                "on. If it adapts the head or a tower, merge it into that model with peft."
+            )
 
 
 def _add_before_rounding(layer: Any) -> None:
@@ -107,13 +128,18 @@ def merged(model: Any, weights: Named) -> Iterator[tuple[str, Tensor]]:
 
 def without_adapters(forward: Callable[..., Any], model: Any) -> Callable[..., Any]:
     """Run the base model by scaling the adapters to 0, since ZeRO 3 expects every module to run."""
-    from peft.helpers import rescale_adapter_scale
 
     def base(*args: Any) -> Any:
-        with rescale_adapter_scale(model, 0):
+        with switched_off(model):
             return forward(*args)
 
     return base
+
+
+def switched_off(model: Any) -> AbstractContextManager[None]:
+    from peft.helpers import rescale_adapter_scale
+
+    return rescale_adapter_scale(model, 0)  # type: ignore[no-any-return]
 
 
 def write_adapter(model: Any, weights: dict[str, Tensor], folder: Path) -> None:

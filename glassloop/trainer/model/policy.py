@@ -40,6 +40,8 @@ class Policy:
         self.adapted = bool(config.model.lora_rank)
         if self.adapted:
             lora.add_adapters(self.model, config)
+        if config.model.adapter:
+            self.fixed["model.adapter"] = identity(self.model)
         self.trained_weights = self.model.num_parameters(only_trainable=True)
         if self.adapted:
             total = self.model.num_parameters()
@@ -59,10 +61,12 @@ class Policy:
         self._runner = MicroBatchRunner(self.optimizer, config, cluster, self.route.shares_prompts)
         self.reference = None  # the model as it was before training
         if config.needs_reference:
-            if self.adapted:
+            if self.adapted and not config.model.adapter:
                 reference = lora.without_adapters(self.optimizer, self.model)
             else:
                 frozen = self._load()
+                if config.model.adapter:
+                    lora.add_adapters(frozen.model, config)
                 frozen.take(self.route)
                 frozen.set_compiled(scorer.compiled)
                 reference = FrozenModel(frozen, config.train)

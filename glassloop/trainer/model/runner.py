@@ -90,11 +90,12 @@ class MicroBatchRunner:
         self, samples: Sequence[Sample], teacher: Teacher | None, output: ForwardOutput
     ) -> list[tuple[MicroBatch, Teacher | None]]:
         """Return this rank's micro-batches, each with its teacher, and add the work to `output`."""
-        by_teacher: dict[Teacher | None, list[Sample]] = defaultdict(list)
+        alike: dict[tuple[Teacher | None, bool], list[Sample]] = defaultdict(list)
         for sample in samples:
-            by_teacher[teacher and teacher.teacher_for(sample)].append(sample)
+            its_teacher = teacher.teacher_for(sample) if teacher and not sample.sft_only else None
+            alike[its_teacher, sample.sft_only].append(sample)
         batches, all_rows, budget = [], [], self.config.train.micro_batch_tokens
-        for own_teacher, members in by_teacher.items():
+        for (own_teacher, _), members in alike.items():
             plans = plan(members, budget, self.cluster.size, self.share_prompts)
             batches += [(batch, own_teacher) for batch in plans[self.cluster.rank]]
             rows = [r for own in plans for batch in own for r in batch if r[0] is not DUMMY_SAMPLE]

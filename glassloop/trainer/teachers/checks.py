@@ -10,7 +10,7 @@ from glassloop.configs.schema import Config, TeacherConfig
 from glassloop.errors import UserError, did_you_mean
 from glassloop.rollout.data.survey import Problems
 from glassloop.rollout.engines.vllm_client import KEY_VARIABLE, ServerError, VllmClient
-from glassloop.rollout.envs.loading import is_users_own, may_change_prompt
+from glassloop.rollout.envs.loading import is_users_own
 from glassloop.rollout.tokenizer import ChatTokenizer, context_length, open_tokenizer
 from glassloop.trainer.teachers.hints import CONTEXT, TEACHER_PROMPT, privileged
 
@@ -98,36 +98,6 @@ def check_hints(config: Config, problems: Problems) -> None:
         "Off-policy steps have no rewards, so teacher.self_distill would have nothing to show "
         f"in them. Set objective.on_policy_fraction=1, or add a {CONTEXT} column."
     )
-
-
-def completion_source(config: Config, problems: Problems) -> str | None:
-    """Who writes the off-policy steps' completions: `data`, `teacher`, or nobody."""
-    objective = config.objective
-    if objective.on_policy_fraction == 1 or not problems:
-        return None
-    lacking = [row for row, problem in enumerate(problems) if problem.completion is None]
-    source: str = objective.off_policy_source
-    if source == "auto":
-        none = len(lacking) == len(problems) and not config.data.completion_key
-        source = "teacher" if none and not config.teacher.self_distill else "data"
-    if source == "teacher" and config.teacher.self_distill:
-        raise UserError(
-            "A moving average cannot write responses. Set objective.off_policy_source=data."
-        )
-    if source == "data" and may_change_prompt(config.rollout.env):
-        raise UserError(
-            "The data's completions would be trained on without the prompt and the tools of "
-            "rollout.env. Set objective.off_policy_source=teacher, or on_policy_fraction=1."
-        )
-    if source == "data" and lacking:
-        first = problems[lacking[0]]
-        raise UserError(
-            f"Row {first.instance_id} of {first.source} has no completion to distil on "
-            f"({len(lacking)} of {len(problems)} rows have none). Name their column with "
-            "data.completion_key, or set objective.off_policy_source=teacher."
-        )
-    log.info(f"Off-policy steps take their completions from the {source}.")
-    return source
 
 
 def _check_local(

@@ -47,7 +47,7 @@ def scarce(history: History, share: Series) -> Series | None:
 
 @rule("signal")
 def no_signal(history: History) -> Iterator[Finding]:
-    """At most 10% of the last 48 groups have rewards that differ, so few give a gradient. It is
+    """At most 10% of the last 48 groups have an advantage, so few give a gradient. It is
     critical if none has. The finding names the cause: a task that is too hard or too easy, answers
     that the reward cannot parse, a damaged policy, or a task that has been learnt (only `info`)."""
     if not history.learns_from_rewards or not (seen := scarce(history, history["signal"])):

@@ -88,7 +88,8 @@ async def _overlap(connection: Connection, rewards: dict[str, Reward], limits: O
             # Time in which another call blocks the loop costs this one a tick at most.
             for _ in range(TICKS):
                 if (await asyncio.wait([task], timeout=timeout_s / TICKS))[0]:
-                    return connection.send((number, task.result()))
+                    connection.send((number, task.result()))
+                    return
             task.cancel()
             connection.send((number, [late(timeout_s)] * len(call.responses)))
 

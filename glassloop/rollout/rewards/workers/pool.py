@@ -87,7 +87,7 @@ class SharedWorker:
     """
 
     def __init__(self, pool: Pool, limits: Overlap, memory_mb: float) -> None:
-        """`pool` has one worker. Its thread sends the calls, and another thread reads the grades."""
+        """`pool` has one worker. Its thread sends the calls, and another one reads the grades."""
         self._pool, self._limits, self._memory_mb = pool, limits, memory_mb
         self._process: RewardProcess | None = None
         self._reader: threading.Thread | None = None
