@@ -41,7 +41,12 @@ def _config_of(folder: Path, overrides: list[str]) -> Config:
         weights = run / "model" if (run / "model").is_dir() else newest_checkpoint(run, warn=True)
     if weights is None:
         raise UserError(f"{run} has neither a trained model nor a checkpoint.")
-    own = {"name": str(weights), "adapter": None, "lora_rank": 0, "lora_targets": []}
+    own: dict[str, object] = {
+        "name": str(weights),
+        "adapter": None,
+        "lora_rank": 0,
+        "lora_targets": [],
+    }
     if (weights / "adapter_config.json").is_file():
         own = {"adapter": str(weights), "lora_targets": []}
     return load_config(

@@ -5,9 +5,9 @@ import json
 import math
 import sys
 from collections.abc import Iterable
+from concurrent.futures import Future
 from contextlib import suppress
 from pathlib import Path
-from types import NoneType
 from typing import Any
 
 from glassloop.configs.schema import RewardConfig, SandboxConfig
@@ -49,31 +49,22 @@ def run(args: argparse.Namespace) -> None:
         name=args.reward, timeout_s=args.timeout, correct_threshold=args.threshold
     )
     sandbox = SandboxConfig(timeout_s=args.code_timeout, allow_unisolated=args.allow_unisolated)
-    if args.answer_key == "answer" and (
-        args.reward == "code" or set(map(type, answers)) == {NoneType}
-    ):
+    has_none = all(answer is None for answer in answers)
+    if args.answer_key == "answer" and (args.reward == "code" or has_none):
         answers = list(map(Column(ANSWER, rows), rows))
-    prompt_of, source_of = Column(PROMPT, rows), Column(["data_source"], rows)
+    prompts = map(_prompt, map(Column(PROMPT, rows), rows))
+    sources = [str(name or args.file.stem) for name in map(Column(["data_source"], rows), rows)]
     problems = [
-        Problem(
-            str(i),
-            str(source_of(row) or args.file.stem),
-            None,
-            _prompt(prompt_of(row)),
-            answer,
-            row,
-        )
-        for i, (row, answer) in enumerate(zip(rows, answers, strict=True))
+        Problem(str(i), sources[i], None, prompt, answers[i], rows[i])
+        for i, prompt in enumerate(prompts)
     ]
     grades = []
     with Grader(config, sandbox) as grader:
         grader.survey(problems)
-        futures = {}
+        futures: dict[int, Future[Grade]] = {}
         for numbers in _groups(problems, responses, grader):
-            texts = [str(responses[number]) for number in numbers]
-            futures |= dict(
-                zip(numbers, grader.submit_group(problems[numbers[0]], texts), strict=True)
-            )
+            group = grader.submit_group(problems[numbers[0]], [str(responses[n]) for n in numbers])
+            futures |= zip(numbers, group, strict=True)
         for future in map(futures.get, range(len(rows))):
             grades.append(future.result() if future else Grade(error="no response text"))
             print(json.dumps(_record(grades[-1])), flush=True)

@@ -218,7 +218,7 @@ class MinibatchLoss:
     ) -> Callable[[dict[str, Tensor]], dict[str, Tensor]]:
         """Returns a function from the model's outputs to these samples' share of each term."""
 
-        def tensor(arrays: list[Any], dtype: type = np.float32) -> Any:
+        def tensor(arrays: list[Any], dtype: Any = np.float32) -> Any:
             if arrays[0] is None:
                 return None
             joined = np.concatenate(arrays, dtype=dtype)
@@ -245,7 +245,9 @@ class MinibatchLoss:
             logprobs = outputs["logprobs"]
             # In a step's first update the weights are still the old ones, so the ratio is 1.
             old_logprobs = logprobs.detach() if old is None else old
-            compared = {name: outputs.get(name) for name in ("divergence", "teacher_logprobs")}
+            compared: dict[str, Any] = {
+                name: outputs.get(name) for name in ("divergence", "teacher_logprobs")
+            }
             tokens = make_tokens(logprobs, outputs["entropy"], old_logprobs, **compared)
             found, total = {}, logprobs.new_zeros(())
             for term in terms:

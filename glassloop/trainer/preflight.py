@@ -153,7 +153,7 @@ def _check_template(config: Config, chat: "ChatTokenizer", start: Start) -> Star
 
 def _needs_reward(config: Config, training: bool) -> bool:
     objective = config.objective
-    learns = objective.distill_weight or objective.sft_weight or objective.step_advantage
+    learns = bool(objective.distill_weight or objective.sft_weight or objective.step_advantage)
     if config.has_teacher:
         optional = learns or not (training and objective.policy_weight)
     else:  # Validation would have nothing to measure.

@@ -12,8 +12,9 @@ import numpy as np
 import pytest
 from support import ROOT
 from support.runs import read_samples, read_steps, write_task
-from support.tiny import make_groups
+from support.tiny import make_groups, make_tokenizer
 from support.updates import ADVANTAGES, assert_plain_gradient, start
+from transformers import AutoModelForSequenceClassification
 
 from glassloop.scripts.cli import main
 
@@ -25,12 +26,15 @@ def run(models, tmp_path, monkeypatch):
     """Runs the first command of an example's docstring, with a tiny model on a tiny task."""
     monkeypatch.chdir(ROOT)
 
-    def run(name):
+    def run(name, *more):
         line = re.search("^glassloop (.*)", (ROOT / "examples" / name).read_text(), re.M)[1]
         command, recipe, *own = shlex.split(line)
         tiny = [f"model.name={models('roomy')}", *write_task(tmp_path), "data.eval=null"]
         tiny += ["rollout={engine: transformers, max_new_tokens: 14}", "train.steps=2"]
-        assert main([command, recipe, *tiny, *own, f"run={{dir: {tmp_path}/r, wandb: off}}"]) == 0
+        assert (
+            main([command, recipe, *tiny, *own, *more, f"run={{dir: {tmp_path}/r, wandb: off}}"])
+            == 0
+        )
         return tmp_path / "r"
 
     return run
@@ -65,6 +69,38 @@ def test_the_advantage_estimator(run):
     for own in samples:
         others = [s["reward"] for s in samples if s["group_id"] == own["group_id"] and s is not own]
         assert own["advantage"] == pytest.approx(own["reward"] - np.mean(others))
+
+
+def test_training_on_high_entropy_tokens(run):
+    samples = read_samples(run("step_advantage.py"), 1)
+    entropies = sorted(entropy for sample in samples for entropy in sample["entropy"])
+    used = [e for s in samples for e, a in zip(s["entropy"], s["advantages"], strict=True) if a]
+    assert used and min(used) >= entropies[int(0.79 * len(entropies))]
+
+
+def test_reinforce_pp(run):
+    estimator = "objective.step_advantage=examples/step_advantage.py:reinforce_pp"
+    samples = read_samples(run("step_advantage.py", estimator, "metrics.reference_kl=true"), 2)
+    returns = np.array(
+        [
+            s["reward"] - 0.01 * (sum(s["old_logprobs"][t:]) - sum(s["ref_logprobs"][t:]))
+            for s in samples
+            for t in range(len(s["response_ids"]))
+        ]
+    )
+    found = np.concatenate([sample["advantages"] for sample in samples])
+    assert found == pytest.approx((returns - returns.mean()) / returns.std(), abs=1e-4)
+
+
+def test_the_reward_model(run, models, tmp_path):
+    model = AutoModelForSequenceClassification.from_pretrained(models("roomy"), num_labels=1)
+    model.save_pretrained(tmp_path / "judge")
+    (tokenizer := make_tokenizer()).save_pretrained(tmp_path / "judge")
+    for sample in read_samples(run("reward_model.py", f"reward.args.model={tmp_path}/judge"), 1):
+        text = tokenizer.decode(sample["response_ids"], skip_special_tokens=True)
+        said = f"{sample['prompt']} {text}\n"
+        alone = model(**tokenizer(said, add_special_tokens=False, return_tensors="pt")).logits
+        assert sample["score"] == pytest.approx(alone.item(), abs=1e-4)
 
 
 def test_the_metrics(run):

@@ -234,7 +234,7 @@ def _made(name: str, maker: Callable[..., Any], args: dict[str, Any]) -> Callabl
         raise UserError(f"Making the reward {name} {describe_error(error)}.") from None
     if not callable(made) or _kind(made) is None:
         raise UserError(f"{name} is not a reward, and does not make one. {advice}")
-    return made  # type: ignore[no-any-return]
+    return made
 
 
 def _kind(function: Callable[..., Any]) -> str | None:

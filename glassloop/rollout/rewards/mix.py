@@ -70,7 +70,7 @@ class Mix:
 
 def mixes(config: RewardConfig) -> dict[str | None, Mix]:
     """The mix of each source in `reward.by_source`. The key None is for all other sources."""
-    specs = {None: config.name, **config.by_source}
+    specs = dict([(None, config.name), *config.by_source.items()])
     return {
         source: Mix({spec: 1.0} if isinstance(spec, str) else spec, config)
         for source, spec in specs.items()

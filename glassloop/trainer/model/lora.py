@@ -51,7 +51,7 @@ def add_adapters(model: Any, config: Config) -> None:
 
 
 def _check_fit(stored: dict[str, Tensor], layers: dict[str, Any], rank: int) -> None:
-    shapes = {}
+    shapes: dict[str, tuple[int, int]] = {}
     for name, layer in layers.items():
         outputs, inputs = layer.weight.shape[:: -1 if isinstance(layer, Conv1D) else 1]
         shapes |= {name + _A: (rank, inputs), name + _B: (outputs, rank)}
@@ -139,7 +139,7 @@ def without_adapters(forward: Callable[..., Any], model: Any) -> Callable[..., A
 def switched_off(model: Any) -> AbstractContextManager[None]:
     from peft.helpers import rescale_adapter_scale
 
-    return rescale_adapter_scale(model, 0)  # type: ignore[no-any-return]
+    return rescale_adapter_scale(model, 0)
 
 
 def write_adapter(model: Any, weights: dict[str, Tensor], folder: Path) -> None:

@@ -97,7 +97,9 @@ class SharedWorker:
     def submit(self, call: Call) -> Future[Any]:
         future: Future[Any] = Future()
         sending = self._pool.submit(partial(self._send, next(self._numbers), call, future))
-        sending.add_done_callback(lambda sent: sent.exception() and future.set_result(None))
+        sending.add_done_callback(
+            lambda sent: future.set_result(None) if sent.exception() else None
+        )
         return future
 
     def close(self) -> None:
