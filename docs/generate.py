@@ -83,8 +83,7 @@ MIGRATING = """\
 Your [data files](data.md) train as they are, and
 [verl's metric names](monitoring.md#differences-from-verl) are logged.
 
-A reward function here grades one response, as `f(response, answer, row)`. verl's `solution_str`,
-`ground_truth` and `extra_info` become `response`, `answer` and `row["extra_info"]`.
+Your [reward functions](own_rewards.md#groups-and-other-trainers-functions) work as they are too.
 
 Settings have other names. If you give one of those below, on the command line or in a YAML file,
 the error names ours:

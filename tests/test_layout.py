@@ -76,16 +76,17 @@ def test_the_readme_gives_the_size_of_the_core():
 
 
 @pytest.mark.parametrize(
-    ("library", "module"),
+    ("library", "modules"),
     [
         ("vllm", "rollout/engines/vllm_engine.py"),
         ("deepspeed", "trainer/model/zero.py"),
-        ("peft", "trainer/model/lora.py"),
+        ("peft", "trainer/model/lora.py trainer/model/adapter.py"),
         ("wandb", "metrics/sinks/wandb_sink.py"),
     ],
 )
-def test_each_outside_system_has_one_module(library, module):
-    assert {str(path) for path, name in imports() if name.split(".")[0] == library} == {module}
+def test_each_outside_system_has_modules_of_its_own(library, modules):
+    found = {str(path) for path, name in imports() if name.split(".")[0] == library}
+    assert found == set(modules.split())
 
 
 @pytest.mark.parametrize("page", ["configuration", "recipes", "metrics", "rules"])

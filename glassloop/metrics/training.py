@@ -37,7 +37,7 @@ class TrainingMetrics:
             number=step,
             groups=len(trained),
             samples=batch.size,
-            policy_weight=objective.policy_weight,
+            policy_weight=objective.policy_weight if config.on_policy_fraction else 0,
             trained_version=step - 1 if config.rollout.carry_over else None,
             updates=config.train.updates_per_step,
             response_limit=config.rollout.response_limit(),

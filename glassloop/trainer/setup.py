@@ -9,6 +9,7 @@ from contextlib import ExitStack, closing, contextmanager, nullcontext
 from pathlib import Path
 
 import numpy as np
+import torch
 
 from glassloop.configs.loader import dump_config
 from glassloop.configs.schema import Config, RunConfig
@@ -41,6 +42,7 @@ from glassloop.trainer.model import lora
 from glassloop.trainer.model.logprob_model import compute_dtype, load_model
 from glassloop.trainer.model.policy import Policy
 from glassloop.trainer.model.towers import TOWERS, is_multimodal
+from glassloop.trainer.model.zero import releasing_models
 from glassloop.trainer.preflight import Preflight
 from glassloop.trainer.teachers.loading import load_teacher
 from glassloop.trainer.update import Updater
@@ -51,6 +53,14 @@ log = logging.getLogger(__name__)
 
 def execute(checked: Preflight, training: bool) -> Path:
     """Train, or only validate. Returns the run's folder."""
+    try:
+        return _execute(checked, training)
+    finally:  # The models are in reference cycles, so they would stay until the collector next ran.
+        gc.collect()
+        torch.cuda.empty_cache()
+
+
+def _execute(checked: Preflight, training: bool) -> Path:
     cluster, task, start, signals = join_cluster(), checked.task, checked.start, Signals()
     with started(checked) as (config, folder, engine), ExitStack() as stack:
         with watching_peers(cluster):
@@ -99,6 +109,7 @@ def started(checked: Preflight) -> Iterator[tuple[Config, Path, Engine]]:
             log.warning(problem)
         stack.callback(gc.unfreeze)  # `load_models` may freeze the heap.
         stack.enter_context(library_output_to(folder / "logs" / f"rank{cluster.rank}.log"))
+        stack.enter_context(releasing_models())
         with watching_peers(cluster):
             engine = stack.enter_context(closing(_start_engine(config, checked.task, cluster)))
         yield config, folder, engine

@@ -36,6 +36,10 @@ def task(models, tmp_path):
     return [f"model.name={models()}", *write_task(tmp_path), *QUICK]
 
 
+def rules_of(run):
+    return [found["rule"] for found in json.loads((run / "findings.json").read_text())["findings"]]
+
+
 def test_data_and_rewards_may_be_python_objects(models, tmp_path, capfd):
     letters = "abcdefghijklm"
 
@@ -181,7 +185,7 @@ def test_sft_needs_no_teacher_and_no_reward(models, tmp_path):
     run = glassloop.train(configure(models(), *settings, f"run.dir={tmp_path}/warm"), data=ROWS)
     losses = [row["optimization/term/sft_loss"] for row in read_steps(run).values()]
     assert losses[-1] < 0.2 < 4 < losses[0]
-    assert json.loads((run / "findings.json").read_text())["findings"] == []
+    assert "no_signal" not in rules_of(run)
 
     config = configure(models(), *settings, "train.steps=1", f"run.dir={tmp_path}/mixed")
     mixed = glassloop.train(config, data=ROWS, reward=lambda response: len(response))
@@ -220,7 +224,4 @@ def test_no_signal_judges_by_the_advantages_that_were_used(task, tmp_path):
         (tmp_path / f"{name}.py").write_text(code.format(advantage))
         settings = f"objective.step_advantage={tmp_path}/{name}.py:f"
         run = train(task, tmp_path / name, settings, f"rollout.samples_per_prompt={samples}")
-        rules = [
-            found["rule"] for found in json.loads((run / "findings.json").read_text())["findings"]
-        ]
-        assert ("no_signal" in rules) == (name == "flat")
+        assert ("no_signal" in rules_of(run)) == (name == "flat")

@@ -268,6 +268,18 @@ def test_retry_gives_feedback_and_halves_the_score_with_each_try(play, tmp_path)
     assert {t.grade.score for t in episodes} == {1, 0.5, 0.25, 0}
 
 
+@pytest.mark.parametrize(
+    ("paid", "score"), [(0.25, 0.25), ({"reward": 2, "left": 1}, 2), (None, 3)]
+)
+def test_an_environment_may_score_an_episode_that_ran_out_of_turns(play, paid, score):
+    class Paying(Echo):
+        def on_limit(self):
+            return paid
+
+    _, (t,) = play(Paying, "rollout.max_new_tokens=5")
+    assert t.exchange.out_of_turns and t.grade.score == score
+
+
 def test_the_calculator_answers_a_call(play, monkeypatch):
     """A random model calls nothing, so its first turn is read as a call."""
     texts = iter(

@@ -145,7 +145,8 @@ def _signal_share(
     if "all_wrong" in found and "all_right" in found:
         wrong, right = found["all_wrong"], found["all_right"]
         return Reading(wrong.key, 1 - wrong.value - right.value, "derived")
-    if row.get("critic/advantages/max") == 0 == row.get("critic/advantages/min"):
+    no_advantage = row.get("critic/advantages/max") == 0 == row.get("critic/advantages/min")
+    if no_advantage and "reward" in found:  # An off-policy step has neither.
         return Reading("critic/advantages/max", 0, "derived")
     flat = {key: n for key, n in row.items() if key.startswith("rollout/zero_std/count_")}
     if flat and batch:

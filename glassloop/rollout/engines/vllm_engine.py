@@ -1,6 +1,7 @@
 """Runs vLLM inside the training process. No other module imports vLLM."""
 
 import os
+import sys
 import traceback
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -181,6 +182,12 @@ class VllmEngine:
 
     def close(self) -> None:
         self.llm.llm_engine.engine_core.shutdown()
+        # vLLM stores the errors of its optional imports. Their tracebacks reach the frames of the
+        # run that first imported it, and with them all of that run's models.
+        for module in [m for name, m in sys.modules.copy().items() if name.startswith("vllm.")]:
+            for value in getattr(module, "__dict__", {}).values():
+                if issubclass(type(value), BaseException):
+                    value.__traceback__ = value.__context__ = value.__cause__ = None
 
 
 def batch_limits(samples: int, given: dict[str, Any]) -> dict[str, int]:

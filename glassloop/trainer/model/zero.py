@@ -3,8 +3,10 @@
 import math
 import os
 from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
+from weakref import WeakSet
 
 import torch
 from torch import Tensor, nn
@@ -80,6 +82,27 @@ def check_overrides(config: TrainConfig) -> None:
             raise UserError(f"DeepSpeed would ignore train.deepspeed.{key}.{hint}")
 
 
+_engines: WeakSet[Any] = WeakSet()
+
+
+def _initialize(**arguments: Any) -> Any:
+    _engines.add(engine := deepspeed.initialize(**arguments)[0])
+    return engine
+
+
+@contextmanager
+def releasing_models() -> Iterator[None]:
+    """Destroy the engines that the block makes, since their hooks would keep each model alive."""
+    earlier = WeakSet(_engines)
+    try:
+        yield
+    finally:
+        for engine in list(_engines - earlier):
+            engine.destroy()
+            for parameter in engine.module.parameters():  # ZeRO 1 in bfloat16 still holds these.
+                parameter.data = parameter.new_empty(0)
+
+
 class ZeroModel:
     """A module and its AdamW, sharded over the ranks. Every rank must make the same calls."""
 
@@ -97,7 +120,7 @@ class ZeroModel:
             _shard(module, settings)
         if self._partly_frozen:
             module.register_state_dict_post_hook(_drop_frozen)
-        self.engine, *_ = deepspeed.initialize(model=module, optimizer=optimizer, config=settings)
+        self.engine = _initialize(model=module, optimizer=optimizer, config=settings)
         self.parameter_groups = len(optimizer.param_groups)
         self.scales_loss = dtype == torch.float16
         self._tried_scales: list[float] = []  # the loss scales at which this update has failed
@@ -239,7 +262,7 @@ class FrozenModel:
             if offload:
                 zero["offload_param"] = {"device": "cpu", "pin_memory": torch.cuda.is_available()}
             _shard(module, settings)
-            self._module = deepspeed.initialize(model=module, config=settings)[0]
+            self._module = _initialize(model=module, config=settings)
         elif offload:
             module.to("cpu")
 

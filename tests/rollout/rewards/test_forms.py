@@ -104,7 +104,7 @@ def test_a_function_for_messages_works_on_any_prompt(grader, prompt):
 def test_trl_s_own_rewards_score_as_when_called_directly(grader):
     from trl import rewards
 
-    texts = [r"<think>hm</think> \boxed{\frac12}", r"\boxed{0.5}", "<think>x</think> 3"]
+    texts = [r"<think>hm</think> \boxed{\frac{1}{2}}", r"\boxed{0.5}", "<think>x</think> 3"]
     completions = [[{"role": "assistant", "content": text}] for text in texts]
     mix = {"trl.rewards:accuracy_reward": 1, "trl.rewards:think_format_reward": 0.5}
     with grader(mix, timeout_s=60) as made:

@@ -134,9 +134,11 @@ def test_a_row_that_cannot_be_sent_is_an_error(grader):
 def test_a_mix_is_a_weighted_sum(grader):
     extras = {"size": 0, "later": 0.5}
     assert grade(grader, "{'reward': 1, 'pred': 'run'}", source="mix") == Grade(
-        2.1, True, "run", extras=extras | {"run": 1}
+        2.1, True, "run", extras=extras | {"run": 1}, parts={"later": 0.5, "run": 1}
     )
-    assert grade(grader, "None", source="mix") == Grade(0.1, False, "later", extras=extras)
+    # The heaviest part decides, so without its score there is no verdict.
+    unjudged = Grade(0.1, None, "later", extras=extras, parts={"later": 0.5})
+    assert grade(grader, "None", source="mix") == unjudged
     assert grade(grader, "{'reward': 0, 'correct': True}", source="mix").correct
     assert ":run raised" in grade(grader, "1 / 0", source="mix").error
     assert "not finite" in grade(grader, "1e308", source="mix").error
@@ -211,7 +213,9 @@ def test_a_deadline_kills_and_counts_only_the_reward_s_own_time(file, tmp_path, 
         late = grader.submit(problem(), f"stuck('{tmp_path}/pids')")
         code = "time.sleep(0.3) or 'SET_LATER' not in os.environ"
         queued = [grader.submit(problem(), code) for _ in range(3)]
-        assert late.result(30) == Grade(error="timed out after 0.8 s", timed_out=True)
+        assert late.result(30).timed_out and late.result().error.endswith(
+            "run timed out after 0.8 s"
+        )
         eventually(lambda: all(map(ended, pids_in(tmp_path / "pids"))))
         assert [future.result(30).score for future in queued] == [1, 1, 1]
 
