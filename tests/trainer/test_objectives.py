@@ -1,4 +1,4 @@
-"""Per-token advantages and SFT give the plain gradient. e2e/test_ranks.py runs this on two ranks."""
+"""Per-token advantages and SFT give the plain gradient. test_ranks.py runs this on two ranks."""
 
 import numpy as np
 import pytest
