@@ -27,7 +27,7 @@ def with_safe_shortcuts(terms: Sequence[Term], config: Config, cluster: Cluster)
     """The same terms, but with no shortcut if the shortcuts would change the gradient."""
     # The log-probs that are known beforehand: in a later update, in a step's first, and off-policy.
     cases = [{"old", "rollout"}, {"rollout"}]
-    if config.objective.on_policy_fraction < 1:
+    if config.on_policy_fraction < 1:
         cases.append(set())
     errors = [_gradient_error(terms, config, cluster.device, known) for known in cases]
     if (error := max(cluster.gather(max(errors)))) <= TOLERANCE:
@@ -94,7 +94,7 @@ def _samples(
         old, rollout, reference = own + rng.normal(size=(3, LENGTH)) * 0.3 ** (index + 1)
         sample = sample_of(np.zeros(1), ids[index], index)
         trajectory = sample.trajectory
-        trajectory.advantage, trajectory.from_data = advantage, "rollout" not in known
+        trajectory.advantage, trajectory.from_data = advantage, True
         trajectory.rollout_logprobs = rollout if "rollout" in known else None
         trajectory.loss_mask[3:5] = index % 3 > 0
         if "old" in known:
