@@ -27,7 +27,7 @@ def with_safe_shortcuts(terms: Sequence[Term], config: Config, cluster: Cluster)
     """The same terms, but with no shortcut if the shortcuts would change the gradient."""
     # The log-probs that are known beforehand: in a later update, in a step's first, and off-policy.
     cases = [{"old", "rollout"}, {"rollout"}]
-    if config.objective.on_policy_fraction < 1:
+    if config.on_policy_fraction < 1:
         cases.append(set())
     errors = [_gradient_error(terms, config, cluster.device, known) for known in cases]
     if (error := max(cluster.gather(max(errors)))) <= TOLERANCE:
@@ -55,7 +55,9 @@ def _gradient_error(
     }
     if config.has_teacher:  # The loss sees only a number for each token, so any divergence serves.
         outputs["divergence"] = (student.exp() * (student - teacher.log_softmax(-1))).sum(-1)
-    samples = _samples(outputs["logprobs"].detach()[..., 0].cpu().numpy(), config, known)
+        outputs["teacher_logprobs"] = teacher.log_softmax(-1).gather(-1, targets)
+    logprobs, tokens = (x.detach()[..., 0].cpu().numpy() for x in (outputs["logprobs"], targets))
+    samples = _samples(tokens, logprobs, config, known)
     loss = MinibatchLoss(terms, config, samples, samples if config.has_teacher else ())
     kept = [sample.index for sample in samples if loss.has_gradient(sample)]
 
@@ -83,14 +85,16 @@ def _gradient_error(
     return float(((found - expected).norm() / expected.norm().clamp(min=1e-12)).nan_to_num(1.0))
 
 
-def _samples(logprobs: np.ndarray, config: Config, known: set[str]) -> list[Sample]:
+def _samples(
+    ids: np.ndarray, logprobs: np.ndarray, config: Config, known: set[str]
+) -> list[Sample]:
     """Their other log-probs lie at various distances, so that only some tokens are clipped."""
     samples, rng = [], np.random.default_rng(1)
     for index, (own, advantage) in enumerate(zip(logprobs, ADVANTAGES, strict=True)):
         old, rollout, reference = own + rng.normal(size=(3, LENGTH)) * 0.3 ** (index + 1)
-        sample = sample_of(np.zeros(1), np.zeros(LENGTH), index)
+        sample = sample_of(np.zeros(1), ids[index], index)
         trajectory = sample.trajectory
-        trajectory.advantage = advantage
+        trajectory.advantage, trajectory.from_data = advantage, True
         trajectory.rollout_logprobs = rollout if "rollout" in known else None
         trajectory.loss_mask[3:5] = index % 3 > 0
         if "old" in known:

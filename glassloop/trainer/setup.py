@@ -9,6 +9,7 @@ from contextlib import ExitStack, closing, contextmanager, nullcontext
 from pathlib import Path
 
 import numpy as np
+import torch
 
 from glassloop.configs.loader import dump_config
 from glassloop.configs.schema import Config, RunConfig
@@ -37,9 +38,11 @@ from glassloop.trainer.checkpoint.signals import Signals
 from glassloop.trainer.checkpoint.store import load_checkpoint, try_saving
 from glassloop.trainer.checkpoint.watchdog import watching_peers
 from glassloop.trainer.loop import Trainer
+from glassloop.trainer.model import lora
 from glassloop.trainer.model.logprob_model import compute_dtype, load_model
 from glassloop.trainer.model.policy import Policy
 from glassloop.trainer.model.towers import TOWERS, is_multimodal
+from glassloop.trainer.model.zero import releasing_models
 from glassloop.trainer.preflight import Preflight
 from glassloop.trainer.teachers.loading import load_teacher
 from glassloop.trainer.update import Updater
@@ -48,12 +51,21 @@ from glassloop.trainer.validation import validate
 log = logging.getLogger(__name__)
 
 
-def execute(given: Config, checked: Preflight, training: bool) -> Path:
+def execute(checked: Preflight, training: bool) -> Path:
     """Train, or only validate. Returns the run's folder."""
+    try:
+        return _execute(checked, training)
+    finally:  # The models are in reference cycles, so they would stay until the collector next ran.
+        gc.collect()
+        torch.cuda.empty_cache()
+
+
+def _execute(checked: Preflight, training: bool) -> Path:
     cluster, task, start, signals = join_cluster(), checked.task, checked.start, Signals()
-    with started(given, checked) as (config, folder, engine), ExitStack() as stack:
+    with started(checked) as (config, folder, engine), ExitStack() as stack:
         with watching_peers(cluster):
-            updater = load_models(config, checked, engine) if training or checked.teachers else None
+            needed = training or checked.teachers or config.model.adapter
+            updater = load_models(config, checked, engine) if needed else None
             if training and updater:
                 try_saving(updater.policy, folder, start.resuming)
         stack.enter_context(signals.deferred() if training else nullcontext())
@@ -81,9 +93,9 @@ def execute(given: Config, checked: Preflight, training: bool) -> Path:
 
 
 @contextmanager
-def started(config: Config, checked: Preflight) -> Iterator[tuple[Config, Path, Engine]]:
+def started(checked: Preflight) -> Iterator[tuple[Config, Path, Engine]]:
     """Claim the run's folder and start the engine. The config that it gives has no `auto` left."""
-    cluster = join_cluster()
+    config, cluster = checked.config, join_cluster()
     with ExitStack() as stack:
         folder = _claim_folder(config.run, checked.start, cluster, stack)
         config = _resolved(config, checked.engine, cluster)
@@ -97,6 +109,7 @@ def started(config: Config, checked: Preflight) -> Iterator[tuple[Config, Path, 
             log.warning(problem)
         stack.callback(gc.unfreeze)  # `load_models` may freeze the heap.
         stack.enter_context(library_output_to(folder / "logs" / f"rank{cluster.rank}.log"))
+        stack.enter_context(releasing_models())
         with watching_peers(cluster):
             engine = stack.enter_context(closing(_start_engine(config, checked.task, cluster)))
         yield config, folder, engine
@@ -111,7 +124,8 @@ def load_models(config: Config, checked: Preflight, engine: Engine) -> Updater:
     # The teacher comes first, since it is whole on the device until it is sharded or offloaded.
     teacher = load_teacher(config, checked.teachers, task.chat, cluster)
     policy = Policy(config, cluster, task.chat.tokenizer)
-    engine.sync(policy.model, policy.weights())
+    with lora.switched_off(policy.model) if config.model.adapter else nullcontext():
+        engine.sync(policy.model, policy.weights())
     # An engine that rearranges weights as it loads them accepts a sync, and then samples nonsense.
     if not np.abs(_fingerprint(engine, task) - as_loaded).mean() < 0.02:
         raise UserError(
@@ -119,6 +133,8 @@ def load_models(config: Config, checked: Preflight, engine: Engine) -> Updater:
             "cannot follow training. vLLM does this where it repacks or quantises weights, as "
             "with experts on a CPU. Remove any quantisation, or set rollout.engine=transformers."
         )
+    if config.model.adapter:
+        engine.sync(policy.model, policy.weights())
     if start.checkpoint:
         start.state.refuse_changes(policy.fixed, start.checkpoint)
         load_checkpoint(policy, teacher, start.checkpoint)

@@ -16,7 +16,7 @@ SIGNALS = {
         # Dynamic sampling selects the trained groups, so progress shows only over all samples.
         "reward": f"rollout/sampled_raw_reward {_REWARD}",
         "success": f"rollout/sampled_raw_reward reward/accuracy {_REWARD}",
-        "signal": "reward/signal_group_frac",
+        "signal": "reward/advantage_group_frac reward/signal_group_frac",
         "all_wrong": "reward/all_incorrect_group_frac",
         "all_right": "reward/all_correct_group_frac",
         "unparsed": "reward/incorrect_format",
@@ -145,7 +145,8 @@ def _signal_share(
     if "all_wrong" in found and "all_right" in found:
         wrong, right = found["all_wrong"], found["all_right"]
         return Reading(wrong.key, 1 - wrong.value - right.value, "derived")
-    if row.get("critic/advantages/max") == 0 == row.get("critic/advantages/min"):
+    no_advantage = row.get("critic/advantages/max") == 0 == row.get("critic/advantages/min")
+    if no_advantage and "reward" in found:  # An off-policy step has neither.
         return Reading("critic/advantages/max", 0, "derived")
     flat = {key: n for key, n in row.items() if key.startswith("rollout/zero_std/count_")}
     if flat and batch:
