@@ -38,9 +38,8 @@ def measure(settings: list[str]) -> tuple[float, int, float]:
 
 
 def main() -> None:
-    print(
-        "| Method | Held-out accuracy | Sampled tokens | Groups with a gradient |\n|---|---|---|---|"
-    )
+    print("| Method | Held-out accuracy | Sampled tokens | Groups with a gradient |")
+    print("|---|---|---|---|")
     for name, own in METHODS.items():
         runs = [measure([*COMMON, *own, *sys.argv[1:], f"run.seed={seed}"]) for seed in SEEDS]
         accuracies, tokens, signal = zip(*runs, strict=True)
