@@ -1,11 +1,12 @@
 """Builds a run from the checked inputs, in the order that the libraries need, and runs it."""
 
+import ctypes
 import gc
 import logging
 import socket
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager, nullcontext
+from contextlib import ExitStack, closing, contextmanager, nullcontext, suppress
 from pathlib import Path
 
 import numpy as np
@@ -58,6 +59,8 @@ def execute(checked: Preflight, training: bool) -> Path:
     finally:  # The models are in reference cycles, so they would stay until the collector next ran.
         gc.collect()
         torch.cuda.empty_cache()
+        with suppress(AttributeError):  # glibc keeps freed memory until it is told to return it.
+            ctypes.CDLL(None).malloc_trim(0)
 
 
 def _execute(checked: Preflight, training: bool) -> Path:
