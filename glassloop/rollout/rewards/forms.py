@@ -132,8 +132,11 @@ class Reward:
             # TRL gives messages if the prompt is messages. ms-swift always gives text.
             in_messages = isinstance(problem.row.get("prompt"), list) and not self._is_swift
             gold = {name: problem.answer for name in GOLD_NAMES if name in _named(self._function)}
+            # Beside a `prompt`, a column `messages` is data. It often ends with the reference.
+            keeps_column = {"prompt", "messages"} <= problem.row.keys() and not self._is_swift
+            own = {"messages": [problem.row["messages"]] * len(responses)} if keeps_column else {}
             for shape in (in_messages, not in_messages):
-                yield _trl_arguments(problem, responses, gold, shape, logged)
+                yield _trl_arguments(problem, responses, gold, shape, logged) | own
 
     def _read(self, returned: Any, count: int, logged: dict[str, Any]) -> list[Grade]:
         read = _verl_grade if self.form.kind.startswith("verl") else to_grade

@@ -20,6 +20,8 @@ def trl(prompts, completions, completion_ids, level, **kwargs):
     seen = json.dumps([prompts[0], completions[0], completion_ids, level, kwargs["solution"]])
     return [{"reward": 1, "feedback": seen}, float("nan")]
 def trl_messages(completions, **kwargs): return [len(c[0]["content"]) for c in completions]
+def trl_reference(completions, messages):
+    return [c == m[-1]["content"] for c, m in zip(completions, messages)]
 def trl_short(completions): return [1]
 def trl_column(completions, targets): return [0] * len(completions)
 def verl(data_source, solution_str, ground_truth, extra_info=None, bonus=0):
@@ -99,6 +101,12 @@ def test_trl_s_form_gets_lists_in_trl_s_shapes(grader):
 def test_a_function_for_messages_works_on_any_prompt(grader, prompt):
     with grader("r.py:trl_messages") as made:
         assert scores(made, ["abc", "d"], problem(prompt)) == [3, 1]
+
+
+def test_a_column_called_messages_reaches_trl_s_form_as_it_is(grader):
+    reference = [*MESSAGES, {"role": "assistant", "content": "a"}]
+    with grader("r.py:trl_reference") as made:
+        assert scores(made, ["a", "b"], problem(messages=reference)) == [1, 0]
 
 
 def test_trl_s_own_rewards_score_as_when_called_directly(grader):
