@@ -31,6 +31,7 @@ class Updater:
         self.policy, self.teacher, self.config = policy, teacher, policy.config
         terms = loss_terms(self.config.objective)
         self.terms = with_safe_shortcuts(terms, self.config, policy.cluster)
+        self.estimator = step_estimator(self.config)
 
     def update(self, groups: Sequence[Group], step: int, clock: Clock) -> dict[str, Any]:
         """Train on the groups, fill in each trajectory's `tokens`, and return the step's stats."""
@@ -48,7 +49,7 @@ class Updater:
 
         # The first minibatch is trained with the old weights, so it needs no pass of its own here,
         # unless a user's estimator is to read the log-probs first.
-        estimator = step_estimator(self.config) if on_policy else None
+        estimator = self.estimator if on_policy else None
         first = set() if estimator else set(minibatches[0])
         if scored := [sample for sample in samples if sample not in first]:
             with clock("old_log_prob"):

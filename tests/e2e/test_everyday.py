@@ -24,6 +24,7 @@ from support.tiny import configure, open_model, plain_scores
 
 import glassloop
 from glassloop.scripts.cli import main
+from glassloop.trainer.update_stats import UpdateStats
 
 pytestmark = pytest.mark.slow
 
@@ -225,3 +226,14 @@ def test_no_signal_judges_by_the_advantages_that_were_used(task, tmp_path):
         settings = f"objective.step_advantage={tmp_path}/{name}.py:f"
         run = train(task, tmp_path / name, settings, f"rollout.samples_per_prompt={samples}")
         assert ("no_signal" in rules_of(run)) == (name == "flat")
+
+
+@pytest.mark.parametrize("objective", ["sft_weight: 1, policy_weight: 0", "step_advantage: '{}:f'"])
+def test_the_check_trains_whatever_the_objective(task, tmp_path, monkeypatch, objective):
+    code = "def f(groups): return [t.reward - 0.1 for g in groups for t in g.trajectories]"
+    (tmp_path / "mine.py").write_text(code)
+    write_task(tmp_path, ROWS)
+    skipped = []
+    monkeypatch.setattr(UpdateStats, "add_skipped_update", skipped.append)
+    own = f"objective={{{objective.format(tmp_path / 'mine.py')}}}"
+    assert main(["check", "grpo", *task, own, f"run.dir={tmp_path}/run"]) == 0 and not skipped

@@ -38,6 +38,10 @@ class Trial:
         # The groups take turns among the sources, so that each source's teacher is tried.
         self.problems = list(self.task.train.first_of_each_source())
         self._next_problem = cycle(self.problems).__next__
+        if self.updater.estimator:  # It would find no rewards here, but its pass still runs.
+            self.updater.estimator = lambda groups: [
+                t.advantage for group in groups for t in group.trajectories
+            ]
 
     def prompt(self, length: int) -> np.ndarray:
         """The data's first prompt, cut or repeated to this length."""
@@ -68,7 +72,7 @@ class Trial:
         ]
 
     def group(self, prompt: np.ndarray, completions: Sequence[Completion]) -> Group:
-        """Every response has an advantage, so that none skips the backward pass."""
+        """Every response has an advantage and counts for SFT, so none skips the backward pass."""
         hint = Hint(prompt[::-1], True, False)  # Only a teacher that uses hints reads it.
         trajectories = [
             Trajectory(
@@ -81,6 +85,7 @@ class Trial:
                 policy_version=0,
                 advantage=(-1.0) ** number,
                 hint=hint,
+                from_data=True,
             )
             for number, completion in enumerate(completions)
         ]
