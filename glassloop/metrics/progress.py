@@ -1,6 +1,6 @@
 """A run's validations so far: the first, the best and the last, and the best step by a metric."""
 
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from fnmatch import fnmatchcase
 from statistics import fmean
 from typing import NamedTuple
@@ -46,8 +46,8 @@ class Validations:
             results.append(Result(key, points[0], best, points[-1]))
         return results
 
-    def best_step(self, wanted: str) -> int | None:
-        """The earliest trained step with the best mean of the keys that match `wanted`.
+    def best_step(self, wanted: str, among: Container[int]) -> int | None:
+        """The earliest of these trained steps with the best mean of the keys that match `wanted`.
 
         A leading minus means that lower is better, as it always is for a divergence.
         """
@@ -62,7 +62,8 @@ class Validations:
                 f"train.keep_best names {pattern}, which validation does not log."
                 + (did_you_mean(pattern, self._rows[-1]) or f" It logs {', '.join(self._main)}.")
             )
-        return max((step for step in scores if step), key=scores.__getitem__, default=None)
+        steps = (step for step in scores if step and step in among)
+        return max(steps, key=scores.__getitem__, default=None)
 
 
 def _sign(key: str) -> int:

@@ -3,7 +3,7 @@
 import json
 import logging
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing, contextmanager
 from pathlib import Path
@@ -84,12 +84,12 @@ class Reporter:
         self._validating = True
         self._submit(self._validation, step, groups, seconds)
 
-    def best_step(self) -> int | None:
-        """The step with the best validation so far, by `train.keep_best`."""
+    def best_step(self, among: Container[int]) -> int | None:
+        """The one of these steps with the best validation, by `train.keep_best`."""
         if self._validating:
             self.flush()
         self._validating = False
-        return self.validations.best_step(self._config.train.keep_best or "")
+        return self.validations.best_step(self._config.train.keep_best or "", among)
 
     def timing(self, step: int, seconds: Seconds) -> None:
         self._submit(self._log, step, _timings(seconds))

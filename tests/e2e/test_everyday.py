@@ -237,3 +237,13 @@ def test_the_check_trains_whatever_the_objective(task, tmp_path, monkeypatch, ob
     monkeypatch.setattr(UpdateStats, "add_skipped_update", skipped.append)
     own = f"objective={{{objective.format(tmp_path / 'mine.py')}}}"
     assert main(["check", "grpo", *task, own, f"run.dir={tmp_path}/run"]) == 0 and not skipped
+
+
+def test_the_best_checkpoint_is_one_that_exists(task, tmp_path, capfd):
+    """Every validation ties, so the best step is the first whose checkpoint is there."""
+    task += ["train={steps: 2, eval_every: 1, save_every: 1, keep_checkpoints: 1}"]
+    run = train(task, tmp_path / "run")
+    train(task, run, "run.resume=true", "train={steps: 3, keep_best: val-aux/held/prompts}")
+    assert f"The best checkpoint is {run}/checkpoints/step_000002" in capfd.readouterr().out
+    train(task, run, "run.resume=true", "train.steps=4")
+    assert saved_steps(run) == [2, 4] and (run / "best").resolve().name == "step_000002"

@@ -13,7 +13,7 @@ from glassloop.metrics.reporter import Reporter
 from glassloop.rollout.collect import Rollout
 from glassloop.rollout.engines.vllm_client import ServerError
 from glassloop.trainer.checkpoint import store
-from glassloop.trainer.checkpoint.folder import link_best, prune_checkpoints
+from glassloop.trainer.checkpoint.folder import link_best, prune_checkpoints, saved_steps
 from glassloop.trainer.checkpoint.model_card import model_card
 from glassloop.trainer.checkpoint.resume import Start
 from glassloop.trainer.checkpoint.signals import Signalled
@@ -64,10 +64,7 @@ class Checkpointer:
     def mark_step_complete(self) -> None:
         self.state = replace(self.state, validated=True)
         if self._config.train.keep_best:
-            self._best = self._cluster.gather_or_raise(self._reporter.best_step)[0]
-            if self._best == self.state.step:
-                self.save(prune=False)
-                self._prune(link=True)
+            self._keep_best()
 
     def halt_if_needed(self) -> None:
         self._cluster.gather_or_raise(lambda: self._reporter.check_written(UNWRITTEN))
@@ -134,12 +131,22 @@ class Checkpointer:
             log.info(f"The best checkpoint is {store.checkpoint_path(self.folder, self._best)}.")
         log.info(f"The trained model is in {self.folder / 'model'}.")
 
-    def _prune(self, link: bool = False) -> None:
-        settings = self._config.train
+    def _keep_best(self) -> None:
+        """A resumed run may have a better step in its log, whose weights were not kept."""
+        step, before = self.state.step, self._best
+        (self._best, *_) = self._cluster.gather_or_raise(
+            lambda: self._reporter.best_step({step, *saved_steps(self.folder)})
+        )
+        if is_new := self._best == step != self._saved_step:
+            self.save(prune=False)
+        if self._best and self._best != before and self._cluster.rank == 0:
+            link_best(self.folder, self._best, self._config.train.save_every)
+        if is_new:
+            self._prune()
+
+    def _prune(self) -> None:
         if self._cluster.rank == 0:
-            if link:
-                link_best(self.folder, self.state.step, settings.save_every)
-            prune_checkpoints(self.folder, settings.keep_checkpoints, self._best)
+            prune_checkpoints(self.folder, self._config.train.keep_checkpoints, self._best)
 
     def _restore_rollout(self, checkpoint: Path) -> None:
         rollout, stored = self._rollout, store.read_json(checkpoint / store.ROLLOUTS) or []

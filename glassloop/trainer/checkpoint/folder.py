@@ -72,9 +72,13 @@ def locked(folder: Path, only_look: bool = False) -> Iterator[None]:
         yield
 
 
+def saved_steps(folder: Path) -> list[int]:
+    return list(_steps(folder, "checkpoints"))
+
+
 def prune_checkpoints(folder: Path, keep: int | None, best: int | None = None) -> None:
     for step, old in list(_steps(folder, "checkpoints").items())[: -keep if keep else 0]:
-        if step != best:
+        if step != best and old.resolve() != (folder / "best").resolve():
             files.remove_folder(old)
 
 
