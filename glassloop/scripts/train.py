@@ -52,7 +52,10 @@ def _dry_run(config: Config) -> None:
         print(printable("\n".join(lines)), flush=True)
         if task.grader is None:
             return
-        for problem in task.train.first_of_each_source():
+        graded = task.train.first_of_each_source()
+        if not config.on_policy_fraction:  # Only validation uses the reward.
+            graded = list({p.problem.source: p.problem for p in reversed(task.eval)}.values())
+        for problem in graded:
             grade = task.grader.submit(problem, task.grader.own_response(problem)).result()
             if grade.error:
                 raise UserError(

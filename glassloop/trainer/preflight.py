@@ -77,9 +77,10 @@ def preflight(config: Config, training: bool) -> Iterator[Preflight]:
         train, held_out = _problems(config, training)
         grader = None
         if config.has_reward or _needs_reward(config, training):
-            reward = config.reward if training else _for_sources(config, held_out)
+            graded = training and config.on_policy_fraction  # Off-policy steps use no reward.
+            reward = config.reward if graded else _for_sources(config, held_out)
             grader = stack.enter_context(Grader(reward, config.sandbox))
-            grader.check([*train.examples(CHECKED_ANSWERS), *held_out])
+            grader.check([*(train.examples(CHECKED_ANSWERS) if graded else ()), *held_out])
         envs = load_environments(config, grader)
         with library_output_to(None):
             from glassloop.rollout.off_policy import completion_source

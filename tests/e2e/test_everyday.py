@@ -247,3 +247,12 @@ def test_the_best_checkpoint_is_one_that_exists(task, tmp_path, capfd):
     assert f"The best checkpoint is {run}/checkpoints/step_000002" in capfd.readouterr().out
     train(task, run, "run.resume=true", "train.steps=4")
     assert saved_steps(run) == [2, 4] and (run / "best").resolve().name == "step_000002"
+
+
+def test_a_warm_start_needs_answers_only_for_validation(models, tmp_path, capfd):
+    for name, row in (("sft", {"completion": "ok"}), ("held", {"answer": "7"})):
+        (tmp_path / f"{name}.jsonl").write_text(json.dumps({"prompt": name} | row))
+    settings = [f"model.name={models()}", *QUICK, "objective={sft_weight: 1, policy_weight: 0}"]
+    settings += [f"data={{train: {tmp_path}/sft.jsonl, eval: {tmp_path}/held.jsonl}}"]
+    assert main(["train", "grpo", *settings, "reward={name: exact, workers: 1}", "--dry-run"]) == 0
+    assert "held: a row's own answer scores 1" in capfd.readouterr().out
