@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any, cast
 
 from glassloop.configs.schema import Config
 from glassloop.errors import UserError
+from glassloop.rollout.rewards.forms import Response
 from glassloop.rollout.task import Task
 from glassloop.scripts._config import add_config_arguments, read_config
 from glassloop.text import printable
@@ -56,7 +57,12 @@ def _dry_run(config: Config) -> None:
         if not config.on_policy_fraction:  # Only validation uses the reward.
             graded = list({p.problem.source: p.problem for p in reversed(task.eval)}.values())
         for problem in graded:
-            grade = task.grader.submit(problem, task.grader.own_response(problem)).result()
+            text = task.grader.own_response(problem)
+            ids = task.chat.tokenizer.encode(text, add_special_tokens=False)
+            response = Response(text, ids=ids, max_steps=checked.config.train.steps)
+            whole = any(form.takes_groups for form in task.grader.forms(problem))
+            size = config.rollout.samples_per_prompt if whole else 1
+            grade = task.grader.submit_group(problem, [response] * size)[0].result()
             if grade.error:
                 raise UserError(
                     f"The reward fails on row {problem.instance_id} of {problem.source}, given its "

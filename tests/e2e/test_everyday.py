@@ -256,3 +256,15 @@ def test_a_warm_start_needs_answers_only_for_validation(models, tmp_path, capfd)
     settings += [f"data={{train: {tmp_path}/sft.jsonl, eval: {tmp_path}/held.jsonl}}"]
     assert main(["train", "grpo", *settings, "reward={name: exact, workers: 1}", "--dry-run"]) == 0
     assert "held: a row's own answer scores 1" in capfd.readouterr().out
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        "def f(responses): return [i / (len(responses) - 1) for i in range(len(responses))]",
+        "def f(completion_ids): return [len(set(ids)) / len(ids) for ids in completion_ids]",
+    ],
+)
+def test_a_dry_run_calls_a_reward_as_training_does(task, tmp_path, code):
+    (tmp_path / "mine.py").write_text(code)
+    assert main(["train", "grpo", *task, f"reward.name={tmp_path}/mine.py:f", "--dry-run"]) == 0
