@@ -268,3 +268,9 @@ def test_a_warm_start_needs_answers_only_for_validation(models, tmp_path, capfd)
 def test_a_dry_run_calls_a_reward_as_training_does(task, tmp_path, code):
     (tmp_path / "mine.py").write_text(code)
     assert main(["train", "grpo", *task, f"reward.name={tmp_path}/mine.py:f", "--dry-run"]) == 0
+
+
+def test_retry_refuses_a_reward_that_compares_responses(task, tmp_path):
+    config = configure("unset", *task, "rollout.env=retry", f"run.dir={tmp_path}/run")
+    with pytest.raises(glassloop.UserError, match="grades each try alone"):
+        glassloop.train(config, reward=lambda responses: list(map(responses.count, responses)))

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from glassloop.configs.schema import Config
+from glassloop.errors import UserError
 from glassloop.rollout.envs.calculator import calculator
 from glassloop.rollout.envs.retry import Retry
 from glassloop.rollout.envs.tools import ToolEnv, ToolError
@@ -55,6 +56,11 @@ def load_environments(config: Config, grader: Grader | None) -> Environments | N
         tool = ToolEnv(calculator) if name == "calculator" else python(Sandbox(config.sandbox))
         return Environments(lambda _: tool)
     if name == "retry" and grader:
+        if grader.comparing:
+            raise UserError(
+                f"rollout.env=retry grades each try alone, but {grader.comparing[0]} compares a "
+                "group's responses. Use a reward of one response, or remove rollout.env."
+            )
         return Environments(lambda problem: Retry(problem, grader, config.rollout.max_turns))
     env = load_callable(name, "rollout.env", "row", built_in=BUILT_IN)
     # Each episode gets a copy of the row, so that its changes reach no other episode.

@@ -105,6 +105,11 @@ class Grader(AbstractContextManager["Grader"]):
     def forms(self, problem: Problem) -> list[Form]:
         return [self._forms[name] for name in self._mix(problem).weights]
 
+    @property
+    def comparing(self) -> list[str]:
+        """The rewards that compare the responses of a group with each other."""
+        return [name for name, form in self._forms.items() if form.kind == "group"]
+
     def submit(self, problem: Problem, response: str | Response) -> Future[Grade]:
         """Queue a response, from any thread. A failure arrives as a Grade with an error."""
         return self.submit_group(problem, [response])[0]
