@@ -23,7 +23,9 @@ _given: dict[str, Any] = {}
 
 @contextmanager
 def giving(objects: Mapping[str, Any]) -> Iterator[None]:
-    """During the block, each name stands for its object."""
+    """During the block, each name stands for its object, and users' files are read anew."""
+    load_callable.cache_clear()
+    _import_file.cache_clear()
     _given.update(objects)
     try:
         yield

@@ -274,3 +274,10 @@ def test_retry_refuses_a_reward_that_compares_responses(task, tmp_path):
     config = configure("unset", *task, "rollout.env=retry", f"run.dir={tmp_path}/run")
     with pytest.raises(glassloop.UserError, match="grades each try alone"):
         glassloop.train(config, reward=lambda responses: list(map(responses.count, responses)))
+
+
+def test_each_run_reads_a_hook_s_file_again(task, tmp_path):
+    for code, message in (("def other(): pass", "no function"), ("def f(): pass", "be called")):
+        (tmp_path / "mine.py").write_text(code)
+        with pytest.raises(glassloop.UserError, match=message):
+            train(task, tmp_path / "run", f"data.curriculum={tmp_path}/mine.py:f")
