@@ -281,3 +281,9 @@ def test_each_run_reads_a_hook_s_file_again(task, tmp_path):
         (tmp_path / "mine.py").write_text(code)
         with pytest.raises(glassloop.UserError, match=message):
             train(task, tmp_path / "run", f"data.curriculum={tmp_path}/mine.py:f")
+
+
+def test_a_resumed_run_cannot_gain_an_adapter(task, tmp_path):
+    run = train(task, tmp_path / "run", "model.lora_rank=2", "train={steps: 1, save_every: 1}")
+    with pytest.raises(glassloop.UserError, match="started from no adapter"):
+        train(task, run, "run.resume=true", f"model.adapter={run}/adapter")

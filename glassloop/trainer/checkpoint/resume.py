@@ -43,6 +43,11 @@ def starting_point(config: Config, training: bool) -> Start:
         )
     if "model.adapter" in state.fixed and not config.model.adapter:
         raise UserError("The checkpoint's run started from an adapter: set model.adapter to it.")
+    if checkpoint and config.model.adapter and "model.adapter" not in state.fixed:
+        raise UserError(
+            "The checkpoint's run started from no adapter. Remove model.adapter to resume it, or "
+            "start a new run from the adapter, with another run.dir and no run.resume."
+        )
     return start
 
 
