@@ -24,6 +24,7 @@ from support.tiny import configure, open_model, plain_scores
 
 import glassloop
 from glassloop.scripts.cli import main
+from glassloop.trainer.checkpoint.model_card import model_card
 from glassloop.trainer.update_stats import UpdateStats
 
 pytestmark = pytest.mark.slow
@@ -287,3 +288,11 @@ def test_a_resumed_run_cannot_gain_an_adapter(task, tmp_path):
     run = train(task, tmp_path / "run", "model.lora_rank=2", "train={steps: 1, save_every: 1}")
     with pytest.raises(glassloop.UserError, match="started from no adapter"):
         train(task, run, "run.resume=true", f"model.adapter={run}/adapter")
+
+
+def test_the_card_leaves_out_the_folder_of_a_reward(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "private").mkdir()
+    (tmp_path / "private" / "r.py").touch()
+    card = model_card(configure("org/m", "reward.name=private/r.py:f", "data.train=org/d:x"), [])
+    assert "`r.py:f`" in card and "`org/d:x`" in card

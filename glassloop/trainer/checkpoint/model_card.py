@@ -60,7 +60,8 @@ def _names(names: Iterable[str]) -> str:
 
     def short(name: str) -> str:
         is_hub_id = re.fullmatch(r"\w[\w.-]*/[\w.-]+([:@][^/]*)?", name)
-        return name if is_hub_id and not os.path.exists(name) else name.rstrip("/").split("/")[-1]
+        is_local = any(map(os.path.exists, (name, re.split("[:@]", name)[0])))
+        return name if is_hub_id and not is_local else name.rstrip("/").split("/")[-1]
 
     return ", ".join(dict.fromkeys(_code(short(name)) for name in names))
 
