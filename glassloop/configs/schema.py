@@ -309,6 +309,11 @@ class TeacherConfig(Section):
     max_prompt_tokens: int = Field(10240, ge=1)
     """A hint is shortened until the teacher's prompt has at most this many tokens."""
 
+    @property
+    def can_write(self) -> bool:
+        """Whether the teacher can write responses, which a moving average cannot."""
+        return not self.self_distill
+
     def each(self) -> "dict[str | None, TeacherConfig]":
         """The settings of each teacher alone, by source. The key None is the default teacher."""
         alone = self.model_copy(update={"by_source": {}})

@@ -38,9 +38,9 @@ def completion_source(config: Config, problems: Problems) -> str | None:
         )
     source: str | None = objective.off_policy_source if has_steps else None
     if source == "auto":
-        writes = none and not config.data.completion_key and not config.teacher.self_distill
+        writes = none and not config.data.completion_key and config.teacher.can_write
         source = "teacher" if writes else "data"
-    if source == "teacher" and config.teacher.self_distill:
+    if source == "teacher" and not config.teacher.can_write:
         raise UserError(
             "A moving average cannot write responses. Set objective.off_policy_source=data."
         )
