@@ -24,6 +24,8 @@ from support.tiny import configure, open_model, plain_scores
 
 import glassloop
 from glassloop.scripts.cli import main
+from glassloop.trainer.checkpoint.model_card import model_card
+from glassloop.trainer.update_stats import UpdateStats
 
 pytestmark = pytest.mark.slow
 
@@ -225,3 +227,72 @@ def test_no_signal_judges_by_the_advantages_that_were_used(task, tmp_path):
         settings = f"objective.step_advantage={tmp_path}/{name}.py:f"
         run = train(task, tmp_path / name, settings, f"rollout.samples_per_prompt={samples}")
         assert ("no_signal" in rules_of(run)) == (name == "flat")
+
+
+@pytest.mark.parametrize("objective", ["sft_weight: 1, policy_weight: 0", "step_advantage: '{}:f'"])
+def test_the_check_trains_whatever_the_objective(task, tmp_path, monkeypatch, objective):
+    code = "def f(groups): return [t.reward - 0.1 for g in groups for t in g.trajectories]"
+    (tmp_path / "mine.py").write_text(code)
+    write_task(tmp_path, ROWS)
+    skipped = []
+    monkeypatch.setattr(UpdateStats, "add_skipped_update", skipped.append)
+    own = f"objective={{{objective.format(tmp_path / 'mine.py')}}}"
+    assert main(["check", "grpo", *task, own, f"run.dir={tmp_path}/run"]) == 0 and not skipped
+
+
+def test_the_best_checkpoint_is_one_that_exists(task, tmp_path, capfd):
+    """Every validation ties, so the best step is the first whose checkpoint is there."""
+    task += ["train={steps: 2, eval_every: 1, save_every: 1, keep_checkpoints: 1}"]
+    run = train(task, tmp_path / "run")
+    train(task, run, "run.resume=true", "train={steps: 3, keep_best: val-aux/held/prompts}")
+    assert f"The best checkpoint is {run}/checkpoints/step_000002" in capfd.readouterr().out
+    train(task, run, "run.resume=true", "train.steps=4")
+    assert saved_steps(run) == [2, 4] and (run / "best").resolve().name == "step_000002"
+
+
+def test_a_warm_start_needs_answers_only_for_validation(models, tmp_path, capfd):
+    for name, row in (("sft", {"completion": "ok"}), ("held", {"answer": "7"})):
+        (tmp_path / f"{name}.jsonl").write_text(json.dumps({"prompt": name} | row))
+    settings = [f"model.name={models()}", *QUICK, "objective={sft_weight: 1, policy_weight: 0}"]
+    settings += [f"data={{train: {tmp_path}/sft.jsonl, eval: {tmp_path}/held.jsonl}}"]
+    assert main(["train", "grpo", *settings, "reward={name: exact, workers: 1}", "--dry-run"]) == 0
+    assert "held: a row's own answer scores 1" in capfd.readouterr().out
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        "def f(responses): return [i / (len(responses) - 1) for i in range(len(responses))]",
+        "def f(completion_ids): return [len(set(ids)) / len(ids) for ids in completion_ids]",
+    ],
+)
+def test_a_dry_run_calls_a_reward_as_training_does(task, tmp_path, code):
+    (tmp_path / "mine.py").write_text(code)
+    assert main(["train", "grpo", *task, f"reward.name={tmp_path}/mine.py:f", "--dry-run"]) == 0
+
+
+def test_retry_refuses_a_reward_that_compares_responses(task, tmp_path):
+    config = configure("unset", *task, "rollout.env=retry", f"run.dir={tmp_path}/run")
+    with pytest.raises(glassloop.UserError, match="grades each try alone"):
+        glassloop.train(config, reward=lambda responses: list(map(responses.count, responses)))
+
+
+def test_each_run_reads_a_hook_s_file_again(task, tmp_path):
+    for code, message in (("def other(): pass", "no function"), ("def f(): pass", "be called")):
+        (tmp_path / "mine.py").write_text(code)
+        with pytest.raises(glassloop.UserError, match=message):
+            train(task, tmp_path / "run", f"data.curriculum={tmp_path}/mine.py:f")
+
+
+def test_a_resumed_run_cannot_gain_an_adapter(task, tmp_path):
+    run = train(task, tmp_path / "run", "model.lora_rank=2", "train={steps: 1, save_every: 1}")
+    with pytest.raises(glassloop.UserError, match="started from no adapter"):
+        train(task, run, "run.resume=true", f"model.adapter={run}/adapter")
+
+
+def test_the_card_leaves_out_the_folder_of_a_reward(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "private").mkdir()
+    (tmp_path / "private" / "r.py").touch()
+    card = model_card(configure("org/m", "reward.name=private/r.py:f", "data.train=org/d:x"), [])
+    assert "`r.py:f`" in card and "`org/d:x`" in card
