@@ -1,6 +1,7 @@
 """A run's validations so far: the first, the best and the last, and the best step by a metric."""
 
-from collections.abc import Container, Iterable
+import re
+from collections.abc import Container
 from fnmatch import fnmatchcase
 from statistics import fmean
 from typing import NamedTuple
@@ -8,6 +9,8 @@ from typing import NamedTuple
 from glassloop.errors import UserError, did_you_mean
 from glassloop.metrics.families.distillation import DIVERGENCE
 from glassloop.metrics.logbook import MetricsRow
+
+_MAIN = re.compile(r"val-core/.*(?<!/std)")
 
 
 class Point(NamedTuple):
@@ -33,9 +36,9 @@ class Validations:
         self._rows: list[MetricsRow] = []
         self._main: dict[str, None] = {}
 
-    def add(self, row: MetricsRow, main: Iterable[str] = ()) -> None:
+    def add(self, row: MetricsRow) -> None:
         self._rows.append(row)
-        self._main |= dict.fromkeys(main)
+        self._main |= dict.fromkeys(key for key in row if _MAIN.fullmatch(key))
 
     def results(self) -> list[Result]:
         """One for each source's main accuracies and its divergence from the teacher."""

@@ -136,7 +136,7 @@ class Reporter:
         graded = is_graded(groups, self._config.has_reward)
         found = validation.validate(groups, self._categories, self._config.objective, graded)
         row = self._log(step, found.metrics | _timings(seconds), best_of=found.accuracies)
-        self.validations.add(row, found.accuracies + found.divergences)
+        self.validations.add(row)
         log.info(display.format_validation(step, found))
         self._save(step, groups, held_out=True)
         self._explain(step, row)

@@ -82,6 +82,9 @@ class UpdateStats:
         count = self._policy.config.metrics.update_kl_samples
         if count == 0 or not self._samples:
             return None
+        # k3 is no KL on tokens that SFT makes likely on purpose, and would pass for instability.
+        if self._policy.config.objective.sft_weight and self._samples[0].trajectory.from_data:
+            return None
         if not any(self._grad_norms):
             return 0.0
         with self._clock("update_kl"):

@@ -115,6 +115,9 @@ def test_the_best_checkpoint_is_kept_and_can_be_evaluated(task, tmp_path, capfd)
     task += [f"train.keep_best=-{key}", "train={save_every: 1, keep_checkpoints: 1}"]
     pruned = train(task, tmp_path / "pruned", "train.steps=4")
     train(task, pruned, "run.resume=true")
+    card = (pruned / "model" / "README.md").read_text()
+    train(task, pruned, "run.resume=true")  # The run has finished, so nothing is validated.
+    assert "acc/mean@4`: first" in card == (pruned / "model" / "README.md").read_text()
     assert saved_steps(pruned) == [best, 5] and (pruned / "best").resolve().is_dir()
 
     for source, model in ((run, run / "model"), (run / "best", (run / "best").resolve())):
@@ -187,7 +190,7 @@ def test_sft_needs_no_teacher_and_no_reward(models, tmp_path):
     run = glassloop.train(configure(models(), *settings, f"run.dir={tmp_path}/warm"), data=ROWS)
     losses = [row["optimization/term/sft_loss"] for row in read_steps(run).values()]
     assert losses[-1] < 0.2 < 4 < losses[0]
-    assert "no_signal" not in rules_of(run)
+    assert rules_of(run) == []
 
     config = configure(models(), *settings, "train.steps=1", f"run.dir={tmp_path}/mixed")
     mixed = glassloop.train(config, data=ROWS, reward=lambda response: len(response))
