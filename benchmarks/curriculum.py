@@ -1,6 +1,7 @@
-"""skip_solved beside DAPO's refills and plain GRPO: python -m benchmarks.curriculum [key=value ...]
+"""skip_solved beside DAPO's refills and plain GRPO: python -m benchmarks.curriculum [METHOD ...]
 
-Each trains the quickstart for four epochs' worth of steps, on a few of its rows.
+Each trains the quickstart on a few of its rows. Refills sample about three times as much in a step,
+so the others get more steps: as many as two thirds of the refills' tokens pay for.
 """
 
 import sys
@@ -16,11 +17,11 @@ from glassloop.metrics import logbook
 from glassloop.rollout.data.tasks import basics
 
 ROWS, SEEDS = 27, (0, 1, 2)
-COMMON = ["train.epochs=4", "eval.samples_per_prompt=4", "run.wandb=off", "metrics.report=false"]
+COMMON = ["eval.samples_per_prompt=4", "run.wandb=off", "metrics.report=false"]
 METHODS = {
-    "DAPO's refills": ["rollout.max_refills=4"],
-    "`skip_solved`": ["data.curriculum=skip_solved"],
-    "Neither": [],
+    "refills": ["train.epochs=4", "rollout.max_refills=4"],
+    "skip_solved": ["train.epochs=7.5", "data.curriculum=skip_solved"],
+    "neither": ["train.epochs=7.5"],
 }
 
 
@@ -40,8 +41,8 @@ def measure(settings: list[str]) -> tuple[float, int, float]:
 def main() -> None:
     print("| Method | Held-out accuracy | Sampled tokens | Groups with a gradient |")
     print("|---|---|---|---|")
-    for name, own in METHODS.items():
-        runs = [measure([*COMMON, *own, *sys.argv[1:], f"run.seed={seed}"]) for seed in SEEDS]
+    for name in sys.argv[1:] or METHODS:
+        runs = [measure([*COMMON, *METHODS[name], f"run.seed={seed}"]) for seed in SEEDS]
         accuracies, tokens, signal = zip(*runs, strict=True)
         each = ", ".join(f"{accuracy:.0%}" for accuracy in accuracies)
         print(
