@@ -16,11 +16,12 @@ from glassloop.console import library_output_to
 from glassloop.metrics import logbook
 from glassloop.rollout.data.tasks import basics
 
+EXAMPLE = Path(__file__).parents[1] / "examples" / "curriculum.py"
 ROWS, SEEDS = 27, (0, 1, 2)
 COMMON = ["eval.samples_per_prompt=4", "run.wandb=off", "metrics.report=false"]
 METHODS = {
     "refills": ["train.epochs=4", "rollout.max_refills=4"],
-    "skip_solved": ["train.epochs=7.5", "data.curriculum=skip_solved"],
+    "skip_solved": ["train.epochs=7.5", f"data.curriculum={EXAMPLE}:skip_solved"],
     "neither": ["train.epochs=7.5"],
 }
 

@@ -88,7 +88,7 @@ class DataConfig(Section):
     shuffle: bool = True
     """Take the training rows in a new seeded order each epoch."""
     curriculum: Name | None = None
-    """`skip_solved` or `path.py:callable`: [which rows to pass over](extending.md#a-curriculum)."""
+    """`path.py:callable`: [the chance that each row is used](extending.md#a-curriculum)."""
     max_prompt_tokens: int | None = Field(None, ge=1)
     """Longer prompts are dropped, with a count. Unset: what the model's context has room for."""
 

@@ -2,7 +2,6 @@
 
 import reprlib
 from collections.abc import Callable, Mapping, Sequence
-from itertools import takewhile
 from numbers import Real
 from typing import TYPE_CHECKING, Any
 
@@ -20,20 +19,11 @@ if TYPE_CHECKING:
 History = Sequence[Sequence[float]]  # the scores of each of a row's groups, oldest first
 
 KEPT_GROUPS = 16  # A row's history holds this many.
-DECAY, FLOOR = 0.25, 0.05
-
-
-def skip_solved(row: dict[str, Any], history: History) -> float:
-    """The chance falls with each group in a row whose scores were all equal, but never to 0."""
-    flat = len(list(takewhile(lambda scores: len(set(scores)) == 1, reversed(history))))
-    return max(DECAY**flat, FLOOR)
 
 
 def chosen_curriculum(config: Config) -> Callable[..., Any] | None:
     name = config.data.curriculum
-    if name is None or name == "skip_solved":
-        return skip_solved if name else None
-    return load_callable(name, "data.curriculum", "row", "history", built_in=("skip_solved",))
+    return load_callable(name, "data.curriculum", "row", "history") if name else None
 
 
 class Curriculum:

@@ -1,13 +1,15 @@
 """Which rows a curriculum takes, and the histories that it goes by."""
 
+import runpy
 from collections import Counter
 from types import SimpleNamespace
 
 import pytest
+from support import ROOT
 from support.tiny import configure, make_groups
 
 from glassloop import UserError
-from glassloop.rollout.curriculum import FLOOR, KEPT_GROUPS, Curriculum, skip_solved
+from glassloop.rollout.curriculum import KEPT_GROUPS, Curriculum
 from glassloop.rollout.order import DataOrder
 from glassloop.trajectory import Grade
 
@@ -40,10 +42,11 @@ def test_weights_that_choose_nothing_end_the_run(weighed, weight):
 
 
 def test_skip_solved_goes_by_the_latest_groups_and_drops_no_row():
+    skip_solved = runpy.run_path(ROOT / "examples" / "curriculum.py")["skip_solved"]
     flat, mixed = [1, 1], [0, 1]
     chances = [skip_solved({}, [mixed] + [flat] * count) for count in range(KEPT_GROUPS)]
     assert chances == sorted(chances, reverse=True) and chances[0] == 1 > chances[1]
-    assert chances[-1] == FLOOR > 0
+    assert chances[-1] > 0
     assert skip_solved({}, []) == skip_solved({}, [flat, flat, mixed]) == 1
 
 
