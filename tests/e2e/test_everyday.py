@@ -1,6 +1,7 @@
 """Python objects, epochs, the best checkpoint, adapters, SFT and a curriculum, in whole runs."""
 
 import gc
+import inspect
 import json
 import shutil
 import threading
@@ -93,7 +94,9 @@ def test_a_wrong_object_is_a_user_error(arguments, message):
 @pytest.mark.parametrize(
     ("engine", "stage"), [("transformers", 1), ("transformers", 3), ("vllm", 2)]
 )
-def test_a_run_frees_what_it_took(task, tmp_path, engine, stage):
+def test_a_run_frees_what_it_took(task, tmp_path, monkeypatch, engine, stage):
+    monkeypatch.setattr(gc, "collect", inspect.unwrap(gc.collect))  # See tests/startup.
+
     def tensors():
         return [x for x in gc.get_objects() if type(x) in (torch.Tensor, torch.nn.Parameter)]
 

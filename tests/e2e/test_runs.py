@@ -74,7 +74,8 @@ def again(run, folder, *overrides):
 def test_the_console_has_a_line_a_step_and_no_noise(launched):
     lines = launched[1].stdout.splitlines()
     lines = [line for line in lines if not re.match(r"\[(info|warning)\] |  [A-Z][a-z ]+: ", line)]
-    assert launched[1].stderr == "" and len(lines) == 4 + 3 + 4 + 2
+    assert launched[1].stderr == "" and len(lines) == 4 + 3 + 4 + 3 + 2
+    assert all(re.match(r"val-core/.*: first .*, best .*, last", line) for line in lines[-5:-2])
     assert "The report is" in lines[-1]
     assert sum(bool(re.match(r"step \d/4  reward .* left", line)) for line in lines) == 4
     assert "sampling with vllm" in lines[1] and "fast path" in lines[2]

@@ -238,7 +238,9 @@ def test_every_key_matches_plain_loops(seed):
     arguments = draw(seed)
     found = compute_metrics(**arguments, objective={"kl_coef": 0.1}, metrics={"aliases": False})
     samples = plain_samples(arguments)
-    assert found == pytest.approx(plain_whole(samples) | plain_splits(samples), rel=1e-9, abs=1e-12)
+    expected = plain_whole(samples) | plain_splits(samples)
+    expected["reward/advantage_group_frac"] = fmean(len(set(s.peers)) > 1 for s in samples)
+    assert found == pytest.approx(expected, rel=1e-9, abs=1e-12)
 
 
 def test_an_alias_repeats_its_metric_and_no_name_is_declared_twice():

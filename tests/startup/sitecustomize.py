@@ -8,4 +8,5 @@ import gc
 
 _collect = gc.collect
 gc.collect = lambda generation=2: _collect(min(generation, 1))
+gc.collect.__wrapped__ = _collect
 gc.set_threshold(50_000, 10, 10)

@@ -71,9 +71,8 @@ def token_losses(tokens, config):
 def tokens_of(cur, old, roll, ref, entropy, advantages, lengths):
     sample = torch.repeat_interleave(torch.tensor(lengths))
     advantages = torch.tensor(advantages, dtype=cur.dtype)[sample]
-    return Tokens(
-        cur, entropy, old, roll, ref, advantages, torch.ones_like(cur), sample, len(lengths)
-    )
+    mask, ids = torch.ones_like(cur), torch.zeros_like(sample)
+    return Tokens(cur, entropy, old, roll, ref, advantages, mask, sample, len(lengths), ids)
 
 
 @pytest.mark.parametrize(

@@ -202,15 +202,19 @@ def test_rewards_and_the_server_work_while_groups_are_sampled(
     task, gate, tmp_path, monkeypatch, carry_over
 ):
     asked_at, poll = [], VllmEngine.poll
-    graded, submit = [], Grader.submit
+    graded, submit = [], Grader.submit_group
 
     def watched(engine):
         time.sleep(0.005)  # a tiny model would otherwise be done before a request is sent
         asked_at.append((len(gate.seen), sum(grade.done() for grade in graded)))
         return poll(engine)
 
+    def recorded(*arguments):
+        graded.extend(grades := submit(*arguments))
+        return grades
+
     monkeypatch.setattr(VllmEngine, "poll", watched)
-    monkeypatch.setattr(Grader, "submit", lambda *a: graded.append(submit(*a)) or graded[-1])
+    monkeypatch.setattr(Grader, "submit_group", recorded)
     settings = f"rollout={{max_new_tokens: 300, stop: [a, e], carry_over: {carry_over}}}"
     run = train(task, tmp_path / "run", f"teacher.url={gate.url}", settings, "data.eval=null")
     assert {1, 2, 3} & {asked for asked, _ in asked_at}
