@@ -113,7 +113,8 @@ def test_sequence_importance_weights_in_a_first_update(cluster, models, warnings
 )
 def test_a_shortcut_that_is_wrong_in_only_one_way_is_found(cluster, function):
     terms = [Term("new", 1.0, function, tokenwise=True)]
-    assert not with_safe_shortcuts(terms, configure("m"), cluster)[0].tokenwise
+    config = configure("m", "objective={sft_weight: 1, on_policy_fraction: 0.5}")
+    assert not with_safe_shortcuts(terms, config, cluster)[0].tokenwise
 
 
 def test_a_random_term_is_not_taken_for_a_wrong_one(cluster):
@@ -125,6 +126,6 @@ def test_a_random_term_is_not_taken_for_a_wrong_one(cluster):
 
 def test_a_wrong_shortcut_on_the_divergence_is_found(cluster):
     config = configure("m", "teacher.model=t", "objective={policy_weight: 0, distill_weight: 1}")
-    *others, distill = loss_terms(config.objective)
+    *others, distill = sorted(loss_terms(config.objective), key=lambda term: term.needs_teacher)
     tied = replace(distill, function=lambda tokens, _: tokens.sequence_sum(tokens.divergence) ** 2)
     assert not with_safe_shortcuts([*others, tied], config, cluster)[-1].tokenwise

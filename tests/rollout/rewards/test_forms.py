@@ -1,8 +1,10 @@
 """Rewards that were written for other trainers, for whole groups, or to wait on a server."""
 
 import json
+import os
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from unittest.mock import patch
 
 import pytest
 from support import ROOT
@@ -110,7 +112,8 @@ def test_a_column_called_messages_reaches_trl_s_form_as_it_is(grader):
 
 
 def test_trl_s_own_rewards_score_as_when_called_directly(grader):
-    from trl import rewards
+    with patch.dict(os.environ):  # Importing TRL turns vLLM's log off for every later process.
+        from trl import rewards
 
     texts = [r"<think>hm</think> \boxed{\frac{1}{2}}", r"\boxed{0.5}", "<think>x</think> 3"]
     completions = [[{"role": "assistant", "content": text}] for text in texts]
