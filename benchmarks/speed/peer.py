@@ -48,7 +48,7 @@ def _make_vllm_work_on_a_cpu(model: str, longest: int, samples: int) -> None:
     import vllm
     from transformers import AutoConfig
 
-    from glassloop.rollout.engines.vllm_engine import prepare_for_cpu
+    from glassloop.rollout.engines.vllm_cpu import prepare_for_cpu
 
     args = prepare_for_cpu(AutoConfig.from_pretrained(model), torch.float32, longest, samples)
     del args["enable_chunked_prefill"]  # TRL's requests have no seeds, so it may keep that

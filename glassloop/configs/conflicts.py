@@ -31,13 +31,13 @@ def conflicts(config: "Config") -> Iterator[str]:
         yield "run.resume=true needs the folder to go on in: set run.dir."
     if rollout.env == "retry" and not config.has_reward:
         yield "rollout.env=retry needs a reward to tell wrong answers by: set reward.name."
-    if rollout.spare_groups > rollout.prompts_per_step:
+    if rollout.spare_groups > rollout.prompts_per_step and not rollout.servers:
         yield (
             "A step must have room for all the groups that are due: lower rollout.spare_prompts "
             f"({rollout.spare_prompts}) to at most rollout.prompts_per_step "
             f"({rollout.prompts_per_step})."
         )
-    if rollout.carry_over and config.objective.on_policy_fraction < 1:
+    if rollout.carry_over and config.objective.on_policy_fraction < 1 and not rollout.servers:
         yield (
             "Carried groups would go stale during off-policy steps: set rollout.carry_over=false "
             "or objective.on_policy_fraction=1."
@@ -48,6 +48,7 @@ def conflicts(config: "Config") -> Iterator[str]:
         yield "ZeRO 3's hooks cannot be compiled: set train.compile=false or train.zero_stage=2."
     if rollout.tensor_parallel > 1 and rollout.engine == "transformers":
         yield "Only vLLM can be spread over ranks: set rollout.engine=vllm or tensor_parallel=1."
+    yield from _rollout_servers(config)
     yield from _distillation(config)
     for teacher in config.teacher.each().values():
         if teacher.url:
@@ -67,14 +68,52 @@ def doubts(config: "Config") -> Iterator[str]:
             "trainer scores. The mismatch metrics will show that gap, and no importance weight "
             "can make up for the tokens that are never drawn."
         )
-    if rollout.carry_over and objective.importance == "none":
+    if rollout.spare_groups and objective.importance == "none":
         yield (
             "With objective.importance=none, nothing corrects for the older weights that sampled "
-            "the tokens which rollout.carry_over keeps."
+            f"the tokens which rollout.{'servers give' if rollout.servers else 'carry_over keeps'}."
         )
+    if rollout.concurrency and not rollout.servers:
+        yield "rollout.concurrency has no effect without rollout.servers."
     own_signal = objective.distill_weight or objective.advantage or objective.step_advantage
     if rollout.samples_per_prompt == 1 and config.on_policy_fraction and not own_signal:
         yield "A group of one has no advantage: raise rollout.samples_per_prompt to learn."
+
+
+def _rollout_servers(config: "Config") -> Iterator[str]:
+    rollout = config.rollout
+    if not rollout.servers:
+        if not rollout.max_staleness:
+            yield (
+                "rollout.max_staleness=0 is for rollout.servers: set it to at least 1. Without "
+                "servers, a run is on-policy unless rollout.carry_over is set."
+            )
+        return
+    for url in rollout.servers:
+        yield from _url(url, "rollout.servers")
+    urls = [url.rstrip("/").removesuffix("/v1") for url in rollout.servers]
+    if len(set(urls)) < len(urls):
+        yield f"rollout.servers lists {max(urls, key=urls.count)} twice. List each server once."
+    if rollout.engine == "transformers":
+        yield "Rollout servers run vLLM: set rollout.engine=auto, or remove rollout.servers."
+    if rollout.tensor_parallel > 1 or rollout.engine_args:
+        yield (
+            "rollout.tensor_parallel and rollout.engine_args are for an engine in the training "
+            "process. With rollout.servers, remove them, and start each server with its own, as in "
+            "`glassloop serve MODEL --rollout --vllm='--tensor-parallel-size 2'`."
+        )
+
+
+def _url(url: str, key: str) -> Iterator[str]:
+    if re.search("[@?#]", url):  # the address is not repeated: it may hold a key
+        yield (
+            f"The config is saved and logged, so {key} may hold no login or query. "
+            "Put the server's key in the variable VLLM_API_KEY."
+        )
+    if not re.fullmatch(r"https?://\S+", url) or re.search(",https?:", url):
+        example = "http://127.0.0.1:8000"
+        example = example if key == "teacher.url" else f"[{example},http://127.0.0.1:8001]"
+        yield f"{key} must start with http:// or https://, as in {example}."
 
 
 def _distillation(config: "Config") -> Iterator[str]:
@@ -112,13 +151,7 @@ def _distillation(config: "Config") -> Iterator[str]:
 
 def _server(config: "Config", url: str) -> Iterator[str]:
     objective = config.objective
-    if re.search("[@?#]", url):  # the address is not repeated: it may hold a key
-        yield (
-            "The config is saved and logged, so teacher.url may hold no login or query. "
-            "Put the server's key in the variable VLLM_API_KEY."
-        )
-    if not re.fullmatch(r"https?://\S+", url):
-        yield "teacher.url must start with http:// or https://, as in http://127.0.0.1:8000."
+    yield from _url(url, "teacher.url")
     local = "or use a local teacher: teacher.model with teacher.url=null."
     if objective.temperature != 1:
         yield f"A server scores only at temperature 1. Set objective.temperature=1, {local}"

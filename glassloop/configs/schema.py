@@ -138,6 +138,9 @@ class RewardConfig(Section):
 class RolloutConfig(Section):
     engine: Literal["auto", "vllm", "transformers"] = "auto"
     """`auto` is vLLM when a build for this device is installed."""
+    servers: Names = []
+    """URLs of [rollout servers](servers.md), which sample while the trainer trains. Unset: each
+    rank samples on its own device, between updates."""
     prompts_per_step: int = Field(8, ge=1)
     """Groups in a step, over all ranks."""
     samples_per_prompt: int = Field(8, ge=1)
@@ -166,9 +169,15 @@ class RolloutConfig(Section):
     carry_over: bool = False
     """Start spare groups, train once enough have ended, and go on with the rest afterwards."""
     spare_prompts: int | None = Field(None, ge=1)
-    """Those spare groups. Unset: a quarter of `prompts_per_step`, rounded up."""
-    max_staleness: int = Field(4, ge=1)
-    """The steps that a group may be carried over. Then the step waits for it."""
+    """Those spare groups. Unset: a quarter of `prompts_per_step`, rounded up. With servers it is
+    an upper bound, and unset it is `max_staleness` x `prompts_per_step`."""
+    max_staleness: int = Field(4, ge=0)
+    """The most steps by which a token's weights may lag the trainer's, with `carry_over` or
+    `servers`. A step waits for a group that would be older. With servers, 0 is on-policy."""
+    concurrency: int | None = Field(None, ge=1)
+    """Requests that the servers together work on at one time. Unset: the samples of one step."""
+    server_timeout_s: float = Field(120.0, gt=0)
+    """Seconds that a server may hang, before the run goes on without it."""
     loop_tokens: int | None = Field(None, ge=8)
     """After each so many tokens, end a response if they repeat one pattern four times or more."""
     sync_weights: bool = True
@@ -184,6 +193,9 @@ class RolloutConfig(Section):
 
     @property
     def spare_groups(self) -> int:
+        if self.servers:
+            room = self.max_staleness * self.prompts_per_step
+            return min(self.spare_prompts or room, room)
         return self.spare_prompts or -(-self.prompts_per_step // 4) if self.carry_over else 0
 
     def response_limit(self, per_turn: int | None = None) -> int:

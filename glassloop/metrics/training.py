@@ -25,7 +25,7 @@ class TrainingMetrics:
     def measure(
         self, step: int, groups: list[Group], stats: dict[str, Any], seconds: Mapping[str, float]
     ) -> dict[str, float]:
-        config, objective = self._config, self._config.objective
+        config, objective, rollout = self._config, self._config.objective, self._config.rollout
         trained = [group for group in groups if not group.discarded]
         sampled = [trajectory for group in groups for trajectory in group.trajectories]
         on_policy, uses_hints = sampled[0].on_policy, stats.get("uses_hints", False)
@@ -38,16 +38,16 @@ class TrainingMetrics:
             groups=len(trained),
             samples=batch.size,
             policy_weight=objective.policy_weight if config.on_policy_fraction else 0,
-            trained_version=step - 1 if config.rollout.carry_over else None,
+            trained_version=step - 1 if rollout.carry_over or rollout.servers else None,
             updates=config.train.updates_per_step,
-            response_limit=config.rollout.response_limit(),
+            response_limit=rollout.response_limit(),
             entropy_weighting=objective.entropy_weighting if uses_hints else None,
             sampled_tokens=sum(len(trajectory.response_ids) for trajectory in sampled),
         )
         if config.has_teacher:
             top_k = objective.top_k if objective.distill_estimator == "distribution" else None
             batch.step.update(on_policy=on_policy, top_k=top_k or 0)
-        if config.rollout.max_refills:
+        if rollout.max_refills:
             scores = column([trajectory.grade.score for trajectory in sampled])
             batch.step.update(discarded_groups=len(groups) - len(trained), sampled_scores=scores)
 

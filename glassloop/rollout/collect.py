@@ -1,6 +1,7 @@
 """Sampling, as the trainer sees it: `next_batch` gives groups, and `update_weights` takes weights.
 
 The `GroupScheduler` spreads the groups over the ranks, plays their episodes and grades them.
+`servers/rollout.py` builds on this class, to sample on other devices during the update.
 """
 
 from collections.abc import Callable, Iterable, Iterator
@@ -44,7 +45,7 @@ class Rollout:
         self.version = 0  # the training steps that the engine's weights have had
         self.order = DataOrder(len(task.train), config.data.shuffle, config.run.seed)
         self.curriculum = Curriculum(config, task.train, self.order)
-        self.scheduler = GroupScheduler(config, task, engine, check_signals, teacher)
+        self.scheduler = self._new_scheduler()
 
     def next_batch(self, step: int, clock: Clock) -> list[Group]:
         """`prompts_per_step` graded groups, and any others that dynamic sampling discarded."""
@@ -69,10 +70,7 @@ class Rollout:
             self.version = version
 
     def _on_policy_batch(self, step: int, clock: Clock) -> list[Group]:
-        settings = self._config.rollout
-        # With partial rollouts, spare groups are started too. Those that are not done in time go
-        # on in the next step. The last step starts none, so that no group is lost for being slow.
-        spare = settings.spare_groups if step < self._config.train.steps else 0
+        settings, spare = self._config.rollout, self._spare_groups(step)
         groups: list[Group] = []
         group_ids = (f"{step}-{number}" for number in count())
         wanted = needed = settings.prompts_per_step
@@ -89,6 +87,13 @@ class Rollout:
         for group in sorted(groups, key=has_signal, reverse=True)[wanted:]:
             group.discarded = True
         return groups
+
+    def _spare_groups(self, step: int) -> int:
+        """With partial rollouts, more groups start than a step needs, and the slowest go on later.
+
+        The last step starts none, so that no group is lost for being slow.
+        """
+        return self._config.rollout.spare_groups if step < self._config.train.steps else 0
 
     def _off_policy_batch(self, step: int, clock: Clock) -> list[Group]:
         """GKD and SFT can learn from responses that the data holds, or that the teacher writes."""
@@ -112,8 +117,7 @@ class Rollout:
         rows = {f"eval-{step}-{row}": row for row in range(len(self._task.eval))}
         if not rows:
             return []
-        parts = self._config, self._task, self._engine, self._check_signals, self._teacher
-        with closing(GroupScheduler(*parts, validation=True)) as scheduler:
+        with closing(self._new_scheduler(validation=True)) as scheduler:
             groups = scheduler.collect(rows, len(rows), self.version, Clock(join_cluster()))
         for trajectory in (t for group in groups for t in group.trajectories):
             trajectory.reward = trajectory.grade.score  # Length penalties apply only in training.
@@ -130,6 +134,10 @@ class Rollout:
     def stats(self) -> dict[str, Any]:
         limit = self._task.chat.prompt_limit(self._config.rollout.max_new_tokens)
         return {"epoch": self.order.epoch, "prompt_limit": limit}
+
+    def _new_scheduler(self, validation: bool = False) -> GroupScheduler:
+        parts = self._config, self._task, self._engine, self._check_signals, self._teacher
+        return GroupScheduler(*parts, validation)
 
     def _sleep(self) -> None:
         """With `rollout.sleep`, the engine gives up its memory until it gets new weights."""

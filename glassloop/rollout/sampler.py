@@ -56,10 +56,10 @@ class Sampler:
             self._advance(episode.name, None)
         return group
 
-    def work(self) -> list[Group]:
+    def work(self, wait_s: float = 0.02) -> list[Group]:
         """Poll the environments and the engine once, and return the groups that have ended."""
         idle = not (self._generating or self._waiting)
-        for name, result in self._envs.poll(wait_s=0.02 if idle else 0):
+        for name, result in self._envs.poll(wait_s if idle else 0):
             self._advance(name, result)
         for name, request in self._waiting:
             self._generating[request.id] = name, request, time.perf_counter()
@@ -91,7 +91,8 @@ class Sampler:
     def _deliver(self, completions: list[Completion]) -> None:
         for completion in completions:
             name, request, started = self._generating.pop(completion.id)
-            completion = replace(completion, version=self._context.policy_version)
+            if not isinstance(completion.version, list):
+                completion = replace(completion, version=self._context.policy_version)
             self._advance(name, LogEntry(request, completion, time.perf_counter() - started))
 
     def _advance(self, name: str, result: Any) -> None:

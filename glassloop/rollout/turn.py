@@ -45,7 +45,7 @@ class Turn:
             completion = yield Request(name, self.context + self.ids, sampling, seed)
             self.ids += completion.token_ids
             self.logprobs += completion.logprobs
-            self.versions += [completion.version] * len(completion.token_ids)
+            self.versions += completion.versions
 
             reason = completion.finish_reason
             if stop := self._stop_across(start, decode):

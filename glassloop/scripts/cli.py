@@ -21,7 +21,7 @@ COMMANDS = {
     "eval": "run validation alone",
     "grade": "score a file of responses with a reward",
     "export": "turn a checkpoint into a transformers model",
-    "serve": "start a vLLM server to be a teacher",
+    "serve": "start a vLLM server, as a teacher or to sample for a run",
     "show": "print a step's trajectories",
     "diagnose": "say what is wrong with a run, from its metrics",
     "report": "write a run's report.html",

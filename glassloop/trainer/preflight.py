@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from datetime import datetime
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -66,6 +66,7 @@ def preflight(config: Config, training: bool) -> Iterator[Preflight]:
     with Console() as console, ExitStack() as stack:
         for mismatch in mismatches():
             log.warning(mismatch)
+        config = _with_one_way_to_sample(config, training)
         check_sinks(config)
         _check_hooks(config)
         if config.model.adapter:
@@ -110,7 +111,24 @@ def preflight(config: Config, training: bool) -> Iterator[Preflight]:
             teachers = checks.check_teachers(config, chat, needed, sources, training, stack)
         max_len = min([wanted, *(t.context for t in teachers.values() if t.context)])
         task = Task(chat, prompts, list(unseen), grader, envs, max_len, completions)
+        if config.rollout.servers:
+            with library_output_to(None):
+                from glassloop.trainer.sampling import check_rollout_servers
+
+                check_rollout_servers(config, task, resuming=bool(start.checkpoint))
         yield Preflight(config, task, start, teachers, engine, console)
+
+
+def _with_one_way_to_sample(config: Config, training: bool) -> Config:
+    """A config that was written for one way of sampling also runs with the other."""
+    rollout, change = config.rollout, dict[str, Any]()
+    if rollout.servers and not training:
+        log.info("Validation alone samples in this process, and not on rollout.servers.")
+        change = {"servers": [], "concurrency": None, "carry_over": False, "max_staleness": 1}
+    elif rollout.servers and rollout.sleep:
+        log.info("With rollout.servers, no engine shares a device, so rollout.sleep is off.")
+        change = {"sleep": False}
+    return config.model_copy(update={"rollout": rollout.model_copy(update=change)})
 
 
 def _check_hooks(config: Config) -> None:

@@ -9,7 +9,6 @@ from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager, nullcontext, suppress
 from pathlib import Path
 
-import numpy as np
 import torch
 
 from glassloop.configs.loader import dump_config
@@ -20,12 +19,8 @@ from glassloop.errors import UserError
 from glassloop.files import replace_text
 from glassloop.metrics.reporter import Reporter
 from glassloop.metrics.splits import Categories
-from glassloop.rollout.collect import Rollout
-from glassloop.rollout.engines.base import Engine, Request, Sampling
-from glassloop.rollout.engines.lockstep import LockstepEngine
-from glassloop.rollout.engines.transformers_engine import TransformersEngine
-from glassloop.rollout.engines.vllm_engine import VllmEngine
-from glassloop.rollout.task import Task
+from glassloop.rollout.engines.base import Engine
+from glassloop.rollout.servers.pool import ServerPool
 from glassloop.trainer.checkpoint.checkpointer import Checkpointer
 from glassloop.trainer.checkpoint.folder import (
     LOCK,
@@ -40,11 +35,12 @@ from glassloop.trainer.checkpoint.store import load_checkpoint, try_saving
 from glassloop.trainer.checkpoint.watchdog import watching_peers
 from glassloop.trainer.loop import Trainer
 from glassloop.trainer.model import lora
-from glassloop.trainer.model.logprob_model import compute_dtype, load_model
+from glassloop.trainer.model.logprob_model import compute_dtype
 from glassloop.trainer.model.policy import Policy
 from glassloop.trainer.model.towers import TOWERS, is_multimodal
 from glassloop.trainer.model.zero import releasing_models
 from glassloop.trainer.preflight import Preflight
+from glassloop.trainer.sampling import checked_first_sync, make_rollout, start_engine
 from glassloop.trainer.teachers.loading import load_teacher
 from glassloop.trainer.update import Updater
 from glassloop.trainer.validation import validate
@@ -82,7 +78,8 @@ def _execute(checked: Preflight, training: bool) -> Path:
             first_step = start.state.step + 1 if start.checkpoint else 0
             stack.enter_context(reporter.writing(first_step, start.resuming))
 
-        rollout = Rollout(config, task, engine, updater.teacher if updater else None, signals.check)
+        teacher = updater.teacher if updater else None
+        rollout = make_rollout(config, task, engine, teacher, signals.check)
         with watching_peers(cluster), closing(rollout.scheduler):
             if training and updater:
                 checkpointer = Checkpointer(
@@ -104,9 +101,10 @@ def started(checked: Preflight) -> Iterator[tuple[Config, Path, Engine]]:
         config = _resolved(config, checked.engine, cluster)
         _load_as_the_checkpoint_did(config, checked)
         log.info(f"Writing to {folder}. The libraries' own output is in its logs/.")
+        where = f" on {len(config.rollout.servers)} server(s)" if config.rollout.servers else ""
         log.info(
             f"Loading {config.model.name} in {config.model.dtype} on {cluster.size} x "
-            f"{cluster.device.type}, sampling with {checked.engine}."
+            f"{cluster.device.type}, sampling with {checked.engine}{where}."
         )
         if problem := unusable_gpus():
             log.warning(problem)
@@ -114,34 +112,29 @@ def started(checked: Preflight) -> Iterator[tuple[Config, Path, Engine]]:
         stack.enter_context(library_output_to(folder / "logs" / f"rank{cluster.rank}.log"))
         stack.enter_context(releasing_models())
         with watching_peers(cluster):
-            engine = stack.enter_context(closing(_start_engine(config, checked.task, cluster)))
+            engine = stack.enter_context(closing(start_engine(config, checked.task, folder)))
         yield config, folder, engine
 
 
 def load_models(config: Config, checked: Preflight, engine: Engine) -> Updater:
     """The engine has started before these load, since it sizes its cache by the free memory."""
     cluster, task, start = join_cluster(), checked.task, checked.start
-    as_loaded = _fingerprint(engine, task)
+    first_sync = checked_first_sync(engine, task, checked.engine)
     if config.rollout.sleep:
         engine.sleep()
     # The teacher comes first, since it is whole on the device until it is sharded or offloaded.
     teacher = load_teacher(config, checked.teachers, task.chat, cluster)
     policy = Policy(config, cluster, task.chat.tokenizer)
     with lora.switched_off(policy.model) if config.model.adapter else nullcontext():
-        engine.sync(policy.model, policy.weights())
-    # An engine that rearranges weights as it loads them accepts a sync, and then samples nonsense.
-    if not np.abs(_fingerprint(engine, task) - as_loaded).mean() < 0.02:
-        raise UserError(
-            f"Copying this model's own weights into {checked.engine} changes its output, so it "
-            "cannot follow training. vLLM does this where it repacks or quantises weights, as "
-            "with experts on a CPU. Remove any quantisation, or set rollout.engine=transformers."
-        )
+        first_sync(policy)
     if config.model.adapter:
         engine.sync(policy.model, policy.weights())
     if start.checkpoint:
         start.state.refuse_changes(policy.fixed, start.checkpoint)
         load_checkpoint(policy, teacher, start.checkpoint)
         if config.rollout.sync_weights:
+            if isinstance(engine, ServerPool):
+                engine.version = start.state.step
             engine.sync(policy.model, policy.weights())
         log.info(f"Going on after step {start.state.step}, from {start.checkpoint}.")
     # vLLM collects garbage each time that it sleeps or wakes. That skips the frozen objects.
@@ -184,27 +177,6 @@ def _claim_folder(config: RunConfig, start: Start, cluster: Cluster, stack: Exit
     folder = cluster.gather_or_raise(claim if cluster.rank == 0 else Path)[0]
     cluster.gather_or_raise(join)
     return folder
-
-
-def _fingerprint(engine: Engine, task: Task) -> np.ndarray:
-    """The log-prob of the likeliest token after each of a prompt's first few prefixes."""
-    ids = (task.train or task.eval)[0].ids[:8].tolist() or [0]
-    for size in range(1, len(ids) + 1):
-        engine.submit(Request(f"check-{size}", ids[:size], Sampling(1, temperature=0), 0))
-    found: dict[str, float] = {}
-    while len(found) < len(ids):
-        found |= {completion.id: completion.logprobs[0] for completion in engine.poll()}
-    return np.array([found[name] for name in sorted(found)])
-
-
-def _start_engine(config: Config, task: Task, cluster: Cluster) -> Engine:
-    if config.rollout.engine == "vllm":
-        dtype = compute_dtype(config.model, cluster.device)
-        engine = VllmEngine(config, task.chat.model_config, dtype, task.max_len)
-        size = config.rollout.tensor_parallel
-        return LockstepEngine(engine, size) if size > 1 else engine
-    model = load_model(config.model, cluster.device)
-    return TransformersEngine(model, task.chat.tokenizer, cluster.device, config.rollout.carry_over)
 
 
 def _resolved(config: Config, engine: str, cluster: Cluster) -> Config:

@@ -1,7 +1,6 @@
 """The launch scripts, on loopback: two nodes are two torchrun agents."""
 
 import os
-import socket
 import subprocess
 import sys
 import time
@@ -22,6 +21,7 @@ from support.runs import (
     weights,
     write_task,
 )
+from support.servers import free_port
 
 pytestmark = pytest.mark.slow
 
@@ -40,12 +40,6 @@ def task(tmp_path_factory, models):
 @pytest.fixture(scope="module")
 def alone(task, tmp_path_factory):
     return train(task, tmp_path_factory.mktemp("alone"))
-
-
-def free_port():
-    with socket.socket() as free:
-        free.bind(("127.0.0.1", 0))
-        return str(free.getsockname()[1])
 
 
 def run_all(scratch, *launches):
@@ -75,7 +69,7 @@ def run_all(scratch, *launches):
 
 
 def on_two_nodes(scratch, arguments):
-    shared = {"NODES": "2", "HEAD": "127.0.0.1", "PORT": free_port(), "RANKS": "1"}
+    shared = {"NODES": "2", "HEAD": "127.0.0.1", "PORT": str(free_port()), "RANKS": "1"}
     script = [LAUNCH / "nodes.sh", *arguments[1:]]
     return run_all(scratch, *((script, shared | {"NODE": node}) for node in "01"))
 
@@ -124,7 +118,7 @@ def test_a_rank_that_is_stuck_ends_when_its_peer_dies(tmp_path):
         "with watching_peers(join_cluster()):\n"
         "    os.kill(os.getpid(), 9) if join_cluster().rank else time.sleep(600)\n"
     )
-    shared = {"WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
+    shared = {"WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
     script = [sys.executable, tmp_path / "stuck.py"]
     statuses, outputs = run_all(tmp_path, *((script, shared | {"RANK": rank}) for rank in "01"))
     assert statuses == [2, -9] and "Another rank has failed" in outputs[0]

@@ -47,8 +47,10 @@ def read_signals(
         groups, samples = (size * min(max(steps, 1), 20) for size in (groups, samples))
     for name in found.keys() & COUNTS:
         found[name] = Reading(found[name].key, found[name].value / samples)
-    if "carried" in found and "fresh_gap" not in found:
-        found.pop("logprob_gap", None)  # A step with no fresh token says nothing about the engine.
+    if "carried" in found:  # The gap on older tokens says nothing about the engine.
+        found.pop("logprob_gap", None)
+        if gaps := [found[name] for name in ("fresh_gap", "sync_gap") if name in found]:
+            found["logprob_gap"] = max(gaps, key=lambda gap: gap.value)
     inferred = {
         "accuracy": _correctness(found),
         "signal": _signal_share(row, found, batch),

@@ -53,6 +53,7 @@ SIGNALS = {
         f"{_MISMATCH}train_rollout_logprob_abs_diff train_rollout_logprob_abs_diff "
         "sampling/sampling_logp_difference/mean",
         "fresh_gap": f"{_MISMATCH}fresh_logprob_abs_diff",
+        "sync_gap": f"{_MISMATCH}sync_logprob_abs_diff",
         "rounding_noise": f"{_MISMATCH}rounding_noise",
         "survival": "optimization/update_survival",
         "prob_gap": "training/rollout_probs_diff_mean",
@@ -61,6 +62,7 @@ SIGNALS = {
         "effective_size": "rollout_corr/rollout_is_eff_sample_size",
         "weight": "rollout_corr/rollout_is_mean tis",
         "carried": "rollout/stale_token_frac",
+        "staleness": "rollout/staleness/mean",
         "truncated": "response_stats/truncated_frac rollout/truncated_ratio rollout/truncated "
         "response_length/clip_ratio completions/clipped_ratio response_clip_ratio",
         "right_truncated": "response_stats/correct/truncated_frac",
@@ -77,6 +79,8 @@ SIGNALS = {
         "advantage_s": "timing_s/adv",
         "update_s": "timing_s/update_actor",
         "old_s": "timing_s/old_log_prob",
+        "trainer_wait": "perf/trainer_wait_frac",
+        "server_wait": "perf/server_wait_frac",
         "usual_s": "timing_s/agent_loop/generate_sequences/mean",
         "usual_tool_s": "timing_s/agent_loop/tool_calls/mean",
         "slowest_s": "timing_s/agent_loop/slowest/generate_sequences "

@@ -59,6 +59,7 @@ _RATIO = "a token's probability under the trainer over that under the engine"
 _PROB_GAP = "absolute difference between a token's probability under trainer and engine."
 _LOG_PPL_GAP = "a response's log-perplexity under the trainer minus that under the engine."
 _STALENESS = "the number of steps by which the weights that sampled a token lag the trainer's."
+_ASYNC = "With `rollout.carry_over` or `rollout.servers`"
 _BOUNDS = {"high": "above `objective.importance_max`", "low": "below 1/`objective.importance_max`"}
 
 # fmt: off
@@ -86,11 +87,15 @@ METRICS = [
            ("rollout/rollout_log_probs",)),
     Metric("train_inference_mismatch/fresh_logprob_abs_diff", token_mean,
            lambda b: np.where(_staleness(b) == 0, abs(b.gap), np.nan),
-           "With `rollout.carry_over`: the absolute log-prob difference of trainer and engine on "
-           "tokens that the current weights sampled. Other mismatch metrics include older tokens.",
+           f"{_ASYNC}: the absolute log-prob difference of trainer and engine on tokens that the "
+           "current weights sampled. Other mismatch metrics include older tokens.",
            healthy="As for `train_rollout_logprob_abs_diff` in a run without carry-over."),
+    step_stat("train_inference_mismatch/sync_logprob_abs_diff", "With `rollout.servers`: the "
+              "absolute log-prob difference of the trainer and the furthest server, right after "
+              "the last sync, on up to 48 tokens that both scored. Staleness has no part in it.",
+              stat="sync_gap"),
     Metric("rollout/staleness/mean", token_mean, _staleness,
-           f"With `rollout.carry_over`: {_STALENESS} It never exceeds `rollout.max_staleness`."),
+           f"{_ASYNC}: {_STALENESS} It never exceeds `rollout.max_staleness`."),
     *statistics("rollout/staleness/{}", _staleness, _STALENESS, "max"),
     Metric("rollout/stale_token_frac", token_mean, lambda b: 1.0 * (_staleness(b) > 0),
            "The share of tokens that were sampled by weights older than the trainer's."),

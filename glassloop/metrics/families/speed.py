@@ -12,7 +12,7 @@ from glassloop.metrics.splits import Split
 
 PHASES = {
     "step": "the whole step, which holds every phase from `gen` to `sync_weights`.",
-    "gen": "sampling. Grading runs at the same time.",
+    "gen": "sampling, or with `rollout.servers` waiting for it. Grading runs at the same time.",
     "reward": "waiting for the grades that were unfinished when sampling ended.",
     "adv": "computing penalties, advantages and self-distillation's hints.",
     "teacher": "waiting for a served teacher, or moving a local one, computing its entropy and "
@@ -22,7 +22,7 @@ PHASES = {
     "update_actor": "the forward and backward passes and the optimizer.",
     "update_kl": "the forward pass that measures `policy_shift/update_kl`.",
     "rounding_noise": "measuring `train_inference_mismatch/rounding_noise`, in 16 bits only.",
-    "sync_weights": "copying the weights into the sampling engine.",
+    "sync_weights": "copying the weights into the sampling engine or the rollout servers.",
     "testing": "validation.",
     "save_checkpoint": "writing a checkpoint.",
     "start_profile": "starting the profiler, on `train.profile_steps`.",
@@ -45,6 +45,12 @@ def _slowest(name: str, column: str, what: str, **more: Any) -> Metric:
 
 def _in_order(b: Batch) -> np.ndarray:
     return np.array([part.sum() for part in np.array_split(_tokens(b), b.step.world_size)])
+
+
+def _trainer_wait(b: Batch) -> float:
+    if "live_servers" not in b.step:
+        raise Unmeasured
+    return float((b.seconds.gen + b.seconds.reward) / b.seconds.step)
 
 
 def _utilisation(b: Batch, flops: list[str], phases: list[str]) -> float:
@@ -86,6 +92,13 @@ METRICS = [
     Metric("perf/throughput", scalar,
            lambda b: _tokens(b).sum() / (b.seconds.step * b.step.world_size),
            "Prompt and response tokens per second and device, over the whole step.", chart="whole"),
+    Metric("perf/trainer_wait_frac", scalar, _trainer_wait,
+           "With `rollout.servers`: the share of the step in which the trainer waited for samples "
+           "and their grades.", healthy="Under 0.3. Above that, see `perf/server_wait_frac`."),
+    step_stat("perf/server_wait_frac", "With `rollout.servers`: the share of the time since the "
+              "last sync in which a server had nothing to sample, averaged over the servers.",
+              stat="server_wait"),
+    step_stat("perf/live_servers", "The rollout servers that were sampling at the step's end."),
     Metric("perf/mfu/actor", scalar,
            lambda b: _utilisation(b, ["training_flops", "scoring_flops"],
                                   ["update_actor", "old_log_prob"]),

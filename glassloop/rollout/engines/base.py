@@ -30,6 +30,21 @@ class Request:
     sampling: Sampling
     seed: int
 
+    def vllm_settings(self) -> dict[str, Any]:
+        """The arguments of vLLM's `SamplingParams`, apart from the stop texts."""
+        return {
+            "max_tokens": self.sampling.max_new_tokens,
+            "temperature": self.sampling.temperature,
+            "top_p": self.sampling.top_p,
+            "top_k": self.sampling.top_k,
+            "seed": self.seed,
+            "stop_token_ids": list(self.sampling.stop_ids),
+            "ignore_eos": True,  # `stop_ids` alone decides, as in the transformers engine
+            "detokenize": False,
+            "logprobs": 0,  # the sampled token's and no other
+            "flat_logprobs": True,
+        }
+
 
 @dataclass(frozen=True)
 class Completion:
@@ -37,7 +52,14 @@ class Completion:
     token_ids: list[int]  # the token that stopped it is included
     logprobs: list[float]  # under the distribution that was sampled, after temperature and cuts
     finish_reason: str  # "stop", "length" or ABORTED
-    version: int = 0  # training steps completed when it was sampled; the sampler sets this
+    # The training steps completed when it was sampled. The sampler sets this, but a rollout server
+    # gives each token's own, since its weights can change in the middle of a request.
+    version: int | list[int] = 0
+
+    @property
+    def versions(self) -> list[int]:
+        own = self.version
+        return own if isinstance(own, list) else [own] * len(self.token_ids)
 
 
 class Generator(Protocol):
@@ -62,11 +84,11 @@ class Engine(Generator, Protocol):
 
 def choose_engine(config: RolloutConfig) -> str:
     installed = find_spec("vllm") is not None
-    required = config.engine == "vllm" or config.tensor_parallel > 1
+    required = config.engine == "vllm" or config.tensor_parallel > 1 or config.servers
     if required and not installed:
         raise UserError(
-            "rollout.engine=vllm and rollout.tensor_parallel need vLLM, which is not installed. "
-            f"Set rollout.engine=transformers, or install it. {fix_for('vllm')}"
+            "rollout.engine=vllm, rollout.tensor_parallel and rollout.servers need vLLM, which is "
+            f"not installed. Set rollout.engine=transformers, or install it. {fix_for('vllm')}"
         )
     if config.engine == "transformers" or not installed:
         return "transformers"

@@ -10,6 +10,7 @@ from typing import Any
 
 from transformers.models.auto import modeling_auto
 
+LOAD_FORMAT = "glassloop_text"  # the name under which vLLM knows the loader of such weights
 _TEXT_PREFIX = re.compile(r"^(model\.)?(language_model|text_model)\.(model\.)?")
 
 
@@ -22,6 +23,10 @@ def lacks_torchvision(config: Any) -> bool:
 def text_architecture(config: Any) -> str | None:
     """Name the class that runs the text model on its own, if there is one."""
     return modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(config.get_text_config().model_type)
+
+
+def runs_as_text_model(config: Any) -> bool:
+    return lacks_torchvision(config) and bool(text_architecture(config))
 
 
 def text_config(config: Any) -> Any:

@@ -1,15 +1,16 @@
 """An HTTP client for the vLLM server that runs a teacher."""
 
+import json
 import logging
 import os
 import re
 import threading
 import time
 from collections.abc import Callable, Sequence
-from functools import cache
+from functools import cache, partial
 from multiprocessing.pool import ThreadPool
 from queue import Empty, SimpleQueue
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import httpx
 import numpy as np
@@ -18,6 +19,7 @@ import tenacity
 from glassloop.configs.schema import TeacherConfig
 from glassloop.errors import Halt, UserError
 from glassloop.rollout.engines.base import Completion, Request
+from glassloop.rollout.engines.scores import SCORES_PATH, TopK, decode_scores, read_prompt_logprobs
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -34,12 +36,11 @@ class ServerError(Halt):
         self.status = status
 
 
-class TopK(NamedTuple):
-    """The teacher's log-probs at each token of a response."""
-
-    logprobs: np.ndarray  # [tokens], for the response's own tokens
-    top_ids: np.ndarray  # [tokens, k], likeliest first
-    top_logprobs: np.ndarray
+def api_key() -> str:
+    key = os.environ.get(KEY_VARIABLE, "").strip()
+    if not (key.isascii() and key.isprintable()):
+        raise UserError(f"{KEY_VARIABLE} holds characters that a key cannot have. Set it again.")
+    return key
 
 
 class VllmClient:
@@ -47,11 +48,8 @@ class VllmClient:
         self.url = str(config.url).rstrip("/").removesuffix("/v1")
         self.model = config.model
         self.retry_for_s = 0.0  # start-up does not retry, since the URL may simply be wrong
-        self._config, self._key = config, os.environ.get(KEY_VARIABLE, "").strip()
-        if not (self._key.isascii() and self._key.isprintable()):
-            raise UserError(
-                f"{KEY_VARIABLE} holds characters that a key cannot have. Set it again."
-            )
+        self._config, self._key = config, api_key()
+        self.sends_arrays = False  # whether the server has the route that `glassloop serve` adds
         self._client = httpx.Client(
             headers={"Authorization": f"Bearer {self._key}"} if self._key else {},
             timeout=config.timeout_s,
@@ -65,7 +63,11 @@ class VllmClient:
         self._written: SimpleQueue[Completion | BaseException] = SimpleQueue()
 
     def ask(self, path: str, body: dict[str, Any] | None, read: Callable[[Any], T]) -> T:
-        """Return `read(the answer's JSON)`. A refusal is final; other failures are retried."""
+        """Return `read(the answer's JSON)`."""
+        return self._ask_bytes(path, body, lambda content: read(json.loads(content)))
+
+    def _ask_bytes(self, path: str, body: dict[str, Any] | None, read: Callable[[bytes], T]) -> T:
+        """A refusal is final; other failures are retried."""
         # The clock starts at the first failure, so that a request that times out is retried too.
         deadline = cache(lambda: time.monotonic() + self.retry_for_s)
         backoff = tenacity.wait_exponential(multiplier=0.25, max=5)
@@ -89,7 +91,7 @@ class VllmClient:
         try:
             answer = self._client.request("POST" if body else "GET", self.url + path, json=body)
             if answer.is_success:
-                return read(answer.json())
+                return read(answer.content)
             problem = self._without_key(f"{answer.status_code} {answer.text}")[:300]
             if answer.status_code < 500 and answer.status_code not in (408, 429):
                 raise ServerError(f"{self.url} refused {path}: {problem}", answer.status_code)
@@ -106,6 +108,15 @@ class VllmClient:
             self._warned_at = time.monotonic()
             log.warning(f"The teacher fails ({self._problem}). Trying again for {wait:.0f} s.")
 
+    def look_for_arrays(self) -> None:
+        """Arrays cost both sides far less than JSON, but only `glassloop serve` sends them."""
+        try:
+            self._ask_bytes(SCORES_PATH, {"model": self.model}, decode_scores)
+            self.sends_arrays = True
+        except ServerError as error:
+            if error.status is None:
+                raise
+
     def score(self, samples: Sequence[tuple[list[int], int]], k: int) -> Callable[[], list[TopK]]:
         """Start scoring the last `count` tokens of each (ids, count). Call the result to wait."""
         size = self._config.batch_size
@@ -114,16 +125,14 @@ class VllmClient:
         return lambda: [top for tops in pending.get() for top in tops]
 
     def _score(self, samples: Sequence[tuple[list[int], int]], k: int) -> list[TopK]:
-        def read(answer: Any) -> list[TopK]:
-            choices = sorted(answer["choices"], key=lambda choice: choice["index"])
-            return [
-                _top_k(choice["prompt_logprobs"], ids, count, k)
-                for choice, (ids, count) in zip(choices, samples, strict=True)
-            ]
-
         prompts = [ids for ids, _ in samples]
+        if self.sends_arrays:
+            counts = [count for _, count in samples]
+            body = {"model": self.model, "prompt": prompts, "counts": counts, "k": k}
+            return self._ask_bytes(SCORES_PATH, body, decode_scores)
         body = {"model": self.model, "prompt": prompts, "max_tokens": 1, "prompt_logprobs": k}
-        return self.ask("/v1/completions", body, read)
+        read = partial(read_prompt_logprobs, samples=samples, k=k)
+        return self._ask_bytes("/v1/completions", body, read)
 
     def submit(self, request: Request) -> None:
         """Ask the teacher to write a completion. With `poll`, this is an engine's interface."""
@@ -167,18 +176,3 @@ class VllmClient:
 
     def _without_key(self, text: str) -> str:
         return text.replace(self._key, "[key]") if self._key else text
-
-
-def _top_k(entries: list[Any], ids: list[int], count: int, k: int) -> TopK:
-    """Each entry holds the top k tokens and the response's own token, in no fixed order."""
-    own, top_ids, top_logprobs = [], [], []
-    for entry, token in zip(entries[len(ids) - count :], ids[len(ids) - count :], strict=True):
-        own.append(entry[str(token)]["logprob"])
-        ranked = sorted(entry, key=lambda key: entry[key]["rank"])[:k]
-        top_ids.append([int(key) for key in ranked])
-        top_logprobs.append([entry[key]["logprob"] for key in ranked])
-    return TopK(
-        np.array(own, np.float32),
-        np.array(top_ids, np.int32).reshape(count, k),
-        np.array(top_logprobs, np.float32).reshape(count, k),
-    )

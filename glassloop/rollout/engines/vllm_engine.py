@@ -1,11 +1,10 @@
-"""Runs vLLM inside the training process. No other module imports vLLM."""
+"""Runs vLLM inside the training process."""
 
 import os
 import sys
 import traceback
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 from functools import cache, partial
 from typing import Any
 
@@ -18,6 +17,7 @@ from glassloop.errors import UserError, did_you_mean
 from glassloop.rollout.engines import text_model
 from glassloop.rollout.engines.base import Completion, Request
 from glassloop.rollout.engines.stops import StopTexts
+from glassloop.rollout.engines.vllm_cpu import prepare_for_cpu, register_text_loader
 from glassloop.rollout.tokenizer import open_tokenizer
 
 # Users may not set these, because the log-probs or the ranks' process group depend on them.
@@ -25,8 +25,6 @@ _FIXED_ARGS = {
     "model", "dtype", "logprobs_mode", "generation_config", "distributed_executor_backend",
     "pipeline_parallel_size", "data_parallel_size",
 }  # fmt: skip
-# A group shares its prompt's cache in whole blocks. This is the smallest size that suits a CPU.
-CPU_BLOCK = 32
 
 
 def _import_vllm() -> Any:
@@ -85,9 +83,10 @@ class VllmEngine:
             "load_format": "hf",
         }
         no_torchvision = text_model.lacks_torchvision(model_config)
-        self._as_text_model = no_torchvision and bool(text_model.text_architecture(model_config))
+        self._as_text_model = text_model.runs_as_text_model(model_config)
         if self._as_text_model:
-            args |= {"hf_overrides": text_model.text_config, "load_format": _text_loader()}
+            register_text_loader()
+            args |= {"hf_overrides": text_model.text_config, "load_format": text_model.LOAD_FORMAT}
         groups = config.rollout.prompts_per_step + config.rollout.spare_groups
         engines = torch.distributed.get_world_size() // config.rollout.tensor_parallel
         samples = -(-groups // engines) * config.rollout.samples_per_prompt
@@ -121,19 +120,8 @@ class VllmEngine:
         if self._asleep:
             raise RuntimeError("The engine is asleep and holds no weights: sync it first.")
         sampling = request.sampling
-        params = self._vllm.SamplingParams(
-            max_tokens=sampling.max_new_tokens,
-            temperature=sampling.temperature,
-            top_p=sampling.top_p,
-            top_k=sampling.top_k,
-            seed=request.seed,
-            stop_token_ids=list(sampling.stop_ids),
-            ignore_eos=True,  # `stop_ids` alone decides, as in the other engine
-            detokenize=False,
-            logprobs=0,  # the sampled token's and no other
-            flat_logprobs=True,
-            output_kind=self._vllm.sampling_params.RequestOutputKind.FINAL_ONLY,
-        )
+        final_only = self._vllm.sampling_params.RequestOutputKind.FINAL_ONLY
+        params = self._vllm.SamplingParams(**request.vllm_settings(), output_kind=final_only)
         prompt = {"type": "token", "prompt_token_ids": request.prompt_ids}
         engine = self.llm.llm_engine
         own_id = engine.add_request(request.id, prompt, params)
@@ -214,27 +202,14 @@ def _completion(result: Any) -> Completion:
     return Completion(result.request_id, list(output.token_ids), logprobs, output.finish_reason)
 
 
-@cache
-def _text_loader() -> str:
-    """Register a loader that reads only a multimodal model's text weights, and return its name."""
-    from vllm.model_executor.model_loader import DefaultModelLoader, register_model_loader
-
-    class TextLoader(DefaultModelLoader):
-        def __init__(self, load_config: Any) -> None:
-            super().__init__(replace(load_config, load_format="hf"))
-
-        def get_all_weights(self, model_config: Any, model: Any) -> Any:
-            return text_model.text_weights(model, super().get_all_weights(model_config, model))
-
-    register_model_loader("glassloop_text")(TextLoader)
-    return "glassloop_text"
+def as_stored(model: Any, weights: Iterable[tuple[str, Any]]) -> Iterator[tuple[str, Any]]:
+    """vLLM reads a checkpoint's layout, which transformers changes on loading: it fuses experts."""
+    for name, tensor in weights:  # This is the undocumented inverse that `save_pretrained` uses.
+        yield from revert_weight_conversion(model, {name: tensor}).items()
 
 
 def _load(target: Any, model: Any, weights: Iterable[tuple[str, Any]], as_text: bool) -> None:
-    # vLLM reads a checkpoint's layout, which transformers changes on loading (it fuses experts).
-    # `revert_weight_conversion` is the undocumented inverse that `save_pretrained` uses.
-    stored = (revert_weight_conversion(model, {name: tensor}) for name, tensor in weights)
-    pairs = (pair for tensors in stored for pair in tensors.items())
+    pairs = as_stored(model, weights)
     loaded = target.load_weights(text_model.text_weights(target, pairs) if as_text else pairs)
     missed = {name for name, _ in target.named_parameters()} - loaded if loaded is not None else ()
     if missed:
@@ -254,45 +229,3 @@ def _keeping_variables(*names: str) -> Iterator[None]:
         for name in names:
             os.environ.pop(name, None)
         os.environ.update(before)
-
-
-def prepare_for_cpu(
-    model_config: Any, dtype: torch.dtype, max_len: int, samples: int
-) -> dict[str, Any]:
-    """Replace two of vLLM's private functions, and return the arguments that suit a CPU."""
-    # Recurrent layers need chunked prefill or bfloat16, and LFM2's log-probs are off by about 0.1.
-    kinds = set(getattr(model_config.get_text_config(), "layer_types", None) or ())
-    if recurrent := kinds - {"full_attention", "sliding_attention", "chunked_attention"}:
-        raise UserError(
-            f"On a CPU, vLLM does not sample {min(recurrent)} layers reliably. "
-            "Set rollout.engine=transformers."
-        )
-    from vllm.model_executor.layers import utils
-    from vllm.v1.sample import sampler
-
-    # vLLM would repack each linear weight. Such a layer cannot be loaded again, and a repacked
-    # tied head silently keeps its old values.
-    def use_plain_linear(layer: Any, remove_weight: bool) -> None:
-        layer.cpu_linear = torch.nn.functional.linear
-        if layer.weight.ndim == 2:  # column-major order is 2 to 3 times as fast on small batches
-            layer.weight.data = layer.weight.data.T.contiguous().T
-
-    utils.dispatch_cpu_unquantized_gemm = use_plain_linear
-    # Nobody reads a sampled token's rank, and compiling its count takes longer than a step.
-    sampler.batched_count_greater_than = lambda rows, _: torch.ones(len(rows), dtype=torch.long)
-    return {
-        "enforce_eager": True,
-        "block_size": CPU_BLOCK,
-        # Chunked prefill rewinds a seeded request's generator, which works only on CUDA.
-        "enable_chunked_prefill": False,
-        "kv_cache_memory_bytes": _cpu_cache_bytes(model_config, dtype, max_len, samples),
-    }
-
-
-def _cpu_cache_bytes(model_config: Any, dtype: torch.dtype, max_len: int, samples: int) -> int:
-    """Size the KV cache for one step, up to 2 GiB. vLLM would take most of the host's memory."""
-    text = model_config.get_text_config()
-    heads = getattr(text, "num_key_value_heads", None) or text.num_attention_heads
-    width = getattr(text, "head_dim", None) or text.hidden_size // text.num_attention_heads
-    sample = 2 * text.num_hidden_layers * heads * width * dtype.itemsize * (max_len + CPU_BLOCK)
-    return int(max(2 * sample, min(samples * sample, 2 << 30), 64 << 20))

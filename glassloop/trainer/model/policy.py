@@ -4,6 +4,7 @@ import logging
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import numpy as np
 from torch import Tensor
 
 from glassloop.configs.schema import Config
@@ -11,6 +12,7 @@ from glassloop.distributed import Cluster
 from glassloop.trainer.loss import MinibatchLoss
 from glassloop.trainer.model import lora
 from glassloop.trainer.model.logprob_model import LogprobModel, identity, load_model, loading_device
+from glassloop.trainer.model.packing import sample_of
 from glassloop.trainer.model.probe import take_best_route
 from glassloop.trainer.model.rounding import UpdateSurvival
 from glassloop.trainer.model.runner import ForwardOutput, MicroBatchRunner
@@ -29,7 +31,7 @@ CPU_KEPT_TOKENS = 1280
 class Policy:
     def __init__(self, config: Config, cluster: Cluster, tokenizer: Any) -> None:
         self.config, self.cluster, self.tokenizer = config, cluster, tokenizer
-        scorer = self._load()
+        self._scorer = scorer = self._load()
         self.model = scorer.model
         # A resumed run loads its reference from model.name again, so these must not change.
         self.fixed = {"model.dtype": config.model.dtype, "model.name": identity(self.model)}
@@ -86,6 +88,16 @@ class Policy:
     ) -> ForwardOutput:
         """Do what `forward` does, and accumulate the loss's gradient for `optimizer.step`."""
         return self._runner.forward(samples, loss, teacher, self.optimizer)
+
+    def logprobs_of(self, samples: Sequence[tuple[np.ndarray, np.ndarray]]) -> np.ndarray:
+        """Score each (prompt, response) at temperature 1, as a server scores given tokens."""
+        made = [sample_of(*pair, index) for index, pair in enumerate(samples)]
+        temperature, self._scorer.temperature = self._scorer.temperature, 1.0
+        try:
+            tokens = self.forward(made).tokens
+        finally:
+            self._scorer.temperature = temperature
+        return np.concatenate([tokens[sample]["logprobs"] for sample in made])
 
     def weights(self) -> Iterator[tuple[str, Tensor]]:
         """Yield each weight, gathered from its shards, with any LoRA adapter merged in."""

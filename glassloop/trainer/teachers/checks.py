@@ -76,6 +76,7 @@ def _check_served(
     k = min(max(config.objective.top_k or 0, config.overlap_k), len(chat.tokenizer))
     _check_top_k(server, k)
     width = _served_width(server, chat)
+    server.look_for_arrays()
     server.retry_for_s = own.retry_for_s
     return CheckedTeacher(own, context, server, k, width)
 

@@ -7,7 +7,8 @@ import numpy as np
 
 from glassloop.distributed import Cluster
 from glassloop.rollout.engines.base import Generator
-from glassloop.rollout.engines.vllm_client import TopK, VllmClient
+from glassloop.rollout.engines.scores import TopK
+from glassloop.rollout.engines.vllm_client import VllmClient
 from glassloop.trainer.divergence import TeacherOutput, TopTokens
 from glassloop.trainer.model.packing import DUMMY_SAMPLE, to_device
 from glassloop.trainer.teachers.base import Teacher

@@ -1,13 +1,9 @@
 """A real vLLM server on loopback as the teacher."""
 
 import json
-import os
-import socket
-import subprocess
-import sys
 import threading
 import time
-from contextlib import suppress
+from contextlib import closing
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import httpx
@@ -26,6 +22,7 @@ from support.runs import (
     weights,
     write_task,
 )
+from support.servers import Served, free_port
 from support.tiny import make_groups, open_model, plain_logprobs
 from support.updates import ADVANTAGES, Student, assert_plain_gradient, start
 
@@ -41,32 +38,12 @@ KEY = "key-that-must-stay-private"
 DISTIL = "objective={policy_weight: 0, distill_weight: 1, top_k: 8, top_k_tail: true}"
 
 
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
-
-
 @pytest.fixture(scope="module")
 def server(models, tmp_path_factory):
-    port, log = free_port(), tmp_path_factory.mktemp("server") / "log"
-    command = [sys.executable, "-m", "glassloop", "serve", models("teacher"), f"--port={port}"]
-    command += ["--top-k=20", "--vllm=--max-model-len 400 --kv-cache-memory-bytes 67108864"]
-    launcher = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "VLLM_ENABLE_V1_MULTIPROCESSING")
-    environment = {k: v for k, v in os.environ.items() if k not in launcher}
-    environment |= {"VLLM_API_KEY": KEY, "VLLM_HOST_IP": "127.0.0.1"}
-    with log.open("w") as output:
-        process = subprocess.Popen(command, stdout=output, stderr=output, env=environment)
-    try:
-        for _ in range(600):
-            assert process.poll() is None, log.read_text()[-5000:]
-            with suppress(httpx.HTTPError):
-                httpx.get(f"http://127.0.0.1:{port}/health").raise_for_status()
-                break
-            time.sleep(0.5)
-        yield f"http://127.0.0.1:{port}"
-    finally:
-        process.terminate()
-        process.wait()
+    log = tmp_path_factory.mktemp("server") / "log"
+    arguments = "--top-k=20", "--vllm=--max-model-len 400 --kv-cache-memory-bytes 67108864"
+    with closing(Served(log, models("teacher"), *arguments, VLLM_API_KEY=KEY)) as served:
+        yield served.wait().url
 
 
 @pytest.fixture(autouse=True)

@@ -9,6 +9,24 @@ from glassloop.metrics.diagnosis.history import History
 
 _CARRY = "Set rollout.carry_over=true. End loops early with rollout.loop_tokens. Lower "
 _CARRY += "rollout.max_new_tokens, if so long a response is seldom right."
+# The cause and the advice, by the side that holds the run up.
+_WAITS = {
+    "servers": (
+        "The servers sample more slowly than the trainer trains.",
+        "Move devices from the trainer to the servers. If their caches have room, raise "
+        "rollout.concurrency.",
+    ),
+    "trainer": (
+        "The trainer trains more slowly than the servers sample.",
+        "Move devices from the servers to the trainer.",
+    ),
+    "both": (
+        "Too few groups may start ahead, so both sides wait for each other, or for slow responses, "
+        "tools or rewards.",
+        "Raise rollout.max_staleness, and rollout.spare_prompts if it is set. To stay on-policy, "
+        "remove rollout.servers, so that every device does both jobs.",
+    ),
+}
 
 
 def _at(history: History, name: str, step: int) -> float:
@@ -115,6 +133,26 @@ def slow_reward(history: History) -> Iterator[Finding]:
             {seen.key: seen.median, whole.key: whole.median},
             began=grading.began(seen.median / 2),
         )
+
+
+@rule("trainer_wait server_wait")
+def device_split(history: History) -> Iterator[Finding]:
+    """With rollout servers, one side usually waited for 30% of the last 5 to 10 steps. If only the
+    trainer waits, the servers need more of the devices, and the other way round. If each waits for
+    20% or more, they take turns, which is only `info` in a run that is exactly on-policy."""
+    trainer, servers = history["trainer_wait"][-10:], history["server_wait"][-10:]
+    enough = min(len(trainer), len(servers)) >= history.lasting(5)
+    if not enough or max(trainer.median, servers.median) < (0.2 if history.open else 0.3):
+        return
+    summary = (
+        f"The trainer waits {trainer.median:.0%} of the time, and the servers {servers.median:.0%}."
+    )
+    kind = "servers" if trainer.median > servers.median else "trainer"
+    kind = "both" if min(trainer.median, servers.median) >= 0.2 else kind
+    on_policy = kind == "both" and not history["staleness"][-10:].mean
+    evidence = {trainer.key: trainer.median, servers.key: servers.median}
+    severity: Severity = "info" if on_policy else "warning"
+    yield Finding(severity, summary, *_WAITS[kind], evidence, kind, began=trainer.steps[0])
 
 
 def _seconds(seconds: float) -> str:

@@ -11,6 +11,7 @@ from glassloop.metrics.diagnosis.series import Series
 LIMITS = {"prob_gap": 0.01, "logprob_gap": 0.1, "mismatch_kl": 0.01, "mismatch_k3": 0.005}
 # Those limits suit a rounding noise of up to this much, in log-prob. They grow with a larger one.
 USUAL_NOISE = 0.012
+STALE_KL = 0.05  # At this KL, the importance weights have a standard deviation of about 0.3.
 _SETTINGS = "rollout.top_p to 1, turn rollout.top_k off, and remove penalties and quantisation"
 _CAUSES = {
     "stale": (
@@ -42,7 +43,8 @@ def mismatch(history: History) -> Iterator[Finding]:
     that appears later, grows tenfold, or stays at 2.5 times the noise for three steps. That is
     critical if the log has the noise, or the gap grew tenfold. An effective
     sample size under 0.3, or a mean importance weight outside 0.5 to 2, is critical after 10 steps.
-    With `rollout.carry_over`, only tokens from the current weights count."""
+    With `rollout.carry_over` or `rollout.servers`, only tokens that the engine sampled or scored
+    with the current weights count."""
     steps = history.lasting(2)
     names = ["logprob_gap"] if history.has("carried") else list(filter(history.has, LIMITS))
     gaps = {name: history[name] for name in names if history[name]}
@@ -77,6 +79,26 @@ def mismatch(history: History) -> Iterator[Finding]:
         summary = "The importance weights are far from 1."
         severity = "critical" if lasts else "warning"
         yield Finding(severity, summary, *_CAUSES["weights"], evidence, "weights")
+
+
+@rule("staleness mismatch_k3 logprob_gap")
+def staleness(history: History) -> Iterator[Finding]:
+    """The weight sync works, but the policy moves so fast that older tokens are far from it: over
+    the last 5 to 10 steps, their k3 KL to the trainer was usually above 0.05."""
+    kl, age, gap = history["mismatch_k3"][-10:], history["staleness"][-10:], history["logprob_gap"]
+    synced = gap[-3:].median <= _limit("logprob_gap", gap, _noises(history)[1])
+    limit = STALE_KL / 2 if history.open else STALE_KL
+    is_far = len(kl) >= history.lasting(5) and age.mean > 0 and kl.median > limit
+    if is_far and synced and not _has_drifted(history):
+        yield Finding(
+            "warning",
+            f"Tokens are {age.mean:.1f} steps old, and {kl.median:.2g} in KL from the policy.",
+            "It is staleness, and not a broken sync: on the current weights, the engine agrees "
+            "with the trainer. Many importance weights are cut, which biases the gradient.",
+            "Lower rollout.max_staleness. Lower train.lr.",
+            {kl.key: kl.median, age.key: age.mean, gap.key: gap.last},
+            began=history["mismatch_k3"].began(limit),
+        )
 
 
 def _is_skewed(history: History, steps: int) -> bool:

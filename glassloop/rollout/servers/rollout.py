@@ -1,0 +1,69 @@
+"""`next_batch` and `update_weights` with rollout servers, which sample during the update."""
+
+from collections.abc import Callable
+from typing import Any
+
+from glassloop.clock import Clock
+from glassloop.configs.schema import Config
+from glassloop.rollout.collect import Rollout, Weights
+from glassloop.rollout.off_policy import is_on_policy
+from glassloop.rollout.scheduler import SamplingTeacher
+from glassloop.rollout.servers.pool import ServerPool
+from glassloop.rollout.servers.probes import Probe, probes_from
+from glassloop.rollout.servers.scheduler import BackgroundScheduler
+from glassloop.rollout.task import Task
+from glassloop.trajectory import Group
+
+
+class ServerRollout(Rollout):
+    """A step starts the groups of later steps too. They go on while it trains and syncs."""
+
+    scheduler: BackgroundScheduler
+
+    def __init__(
+        self,
+        config: Config,
+        task: Task,
+        servers: ServerPool,
+        teacher: SamplingTeacher | None,
+        check_signals: Callable[[], None],
+    ) -> None:
+        self._servers = servers
+        self._probes: list[Probe] = []
+        self._stats: dict[str, Any] = {}
+        super().__init__(config, task, servers, teacher, check_signals)
+
+    def next_batch(self, step: int, clock: Clock) -> list[Group]:
+        settings = self._config.rollout
+        later = range(step + 1, min(step + settings.max_staleness, self._config.train.steps) + 1)
+        self.scheduler.step = step
+        self.scheduler.later_steps = [
+            number for number in later if is_on_policy(number, self._config.on_policy_fraction)
+        ]
+        groups = super().next_batch(step, clock)
+        self._probes = probes_from(groups)
+        return groups
+
+    def update_weights(self, model: Any, weights: Weights, version: int, clock: Clock) -> None:
+        """Requests pause for the transfer, and go on with the new weights."""
+        with clock("sync_weights"):
+            self._stats = self._servers.stats()
+            if self._config.rollout.sync_weights:
+                self._servers.version = self.version = version
+                self._servers.sync(model, weights)
+            self._servers.start_probes(self._probes)
+
+    def stats(self) -> dict[str, Any]:
+        return super().stats() | self._stats
+
+    def _spare_groups(self, step: int) -> int:
+        """Run further ahead after a wait, and less far when finished groups pile up and age."""
+        settings, scheduler = self._config.rollout, self.scheduler
+        batch, ready = settings.prompts_per_step, scheduler.count_ended()
+        change = batch if ready < batch else min(0, batch + batch // 2 - ready)
+        room = min(settings.spare_groups, batch * len(scheduler.later_steps))
+        return min(max(len(scheduler.open) + change, batch), room)
+
+    def _new_scheduler(self, validation: bool = False) -> BackgroundScheduler:
+        parts = self._config, self._task, self._servers, self._check_signals, self._teacher
+        return BackgroundScheduler(*parts, validation)

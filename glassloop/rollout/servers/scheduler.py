@@ -1,0 +1,106 @@
+"""Plays and grades episodes on a second thread, so that they go on while the trainer trains."""
+
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from queue import Empty, SimpleQueue
+from typing import Any
+
+from glassloop.clock import Clock
+from glassloop.configs.schema import Config
+from glassloop.rollout.replay_log import ReplayLog
+from glassloop.rollout.scheduler import GroupScheduler, OpenGroup, SamplingTeacher
+from glassloop.rollout.servers.pool import ServerPool
+from glassloop.rollout.task import Task
+from glassloop.trajectory import Group
+
+POLL_S = 0.005  # The thread looks this often for answers from servers and environments.
+MEET_S = 0.05  # While they wait, the ranks say at least this often which groups have ended.
+
+
+class BackgroundScheduler(GroupScheduler):
+    """The thread does no collective operation. The ranks meet only in the trainer's own calls."""
+
+    def __init__(
+        self,
+        config: Config,
+        task: Task,
+        servers: ServerPool,
+        check_signals: Callable[[], None],
+        teacher: SamplingTeacher | None,
+        validation: bool,
+    ) -> None:
+        self._servers, self._queue = servers, servers.new_queue(validation)
+        super().__init__(config, task, self._queue, check_signals, teacher, validation)
+        self.step = 1  # the one that is collecting
+        self.later_steps: Sequence[int] = ()  # the on-policy ones that its spare groups may go to
+        self._ended: SimpleQueue[str | Exception] = SimpleQueue()  # group ids, or what went wrong
+        self._lock, self._closed = threading.Lock(), threading.Event()  # The lock is the sampler's.
+        self._thread = threading.Thread(target=self._play, name="episodes", daemon=True)
+        self._thread.start()
+
+    def collect(
+        self, new: Mapping[str, int], count: int, version: int, clock: Clock
+    ) -> list[Group]:
+        # Ages count in steps, so that groups are still collected in time if the sync is off.
+        return super().collect(new, count, max(version, self.step - 1), clock)
+
+    def count_ended(self) -> int:
+        self._exchange(lambda: self._newly_ended(wait_s=0))
+        return sum(group.ended for group in self.open.values())
+
+    def snapshot(self) -> dict[str, OpenGroup]:
+        with self._lock:
+            return super().snapshot()
+
+    def close(self) -> None:
+        self._closed.set()
+        self._thread.join()
+        self._queue.close()
+        super().close()
+
+    def _open(self, key: str, group: OpenGroup, so_far: ReplayLog | None = None) -> None:
+        with self._lock:
+            super()._open(key, group, so_far)
+
+    def _sample_until(self, count: int, too_old: int) -> list[str]:
+        while True:
+            self._servers.require_one(self._check_signals)
+            ended = [key for key, group in self.open.items() if group.ended][:count]
+            if len(ended) == count and self._can_wait(set(ended)):
+                return ended
+            self._exchange(lambda: self._newly_ended(MEET_S))
+
+    def _can_wait(self, chosen: set[str]) -> bool:
+        """Whether later steps have room for all other groups before any of them is too old."""
+        if chosen == set(list(self.open)[: len(chosen)]):  # No choice is better than the oldest.
+            return True
+        settings = self._config.rollout
+        others = [group for key, group in self.open.items() if key not in chosen]
+        places = (step for step in self.later_steps for _ in range(settings.prompts_per_step))
+        return all(
+            step - 1 - group.first_version <= settings.max_staleness
+            for group, step in zip(others, places, strict=False)
+        )
+
+    def _pause(self) -> list[str]:
+        return []  # Nothing pauses: that is what servers are for.
+
+    def _newly_ended(self, wait_s: float) -> list[str]:
+        self._check_signals()
+        found: list[Any] = []
+        with suppress(Empty):
+            while True:
+                found.append(self._ended.get(timeout=0 if found else wait_s))
+                if isinstance(found[-1], Exception):
+                    raise found[-1]
+        return found
+
+    def _play(self) -> None:
+        try:
+            while not self._closed.wait(POLL_S):
+                with self._lock:
+                    for key in self._prefetch(self._sampler.work(wait_s=0)):
+                        self._ended.put(key)
+        except Exception as error:
+            self._ended.put(error)

@@ -1,0 +1,104 @@
+"""One server's part in a weight sync, through vLLM's own routes. Only the first rank does this."""
+
+import asyncio
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future
+from contextlib import suppress
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from glassloop.rollout.servers.connection import Server, ServerFault
+from glassloop.rollout.servers.links import Link
+from glassloop.rollout.servers.protocol import CLAIM_PATH, RELEASE_PATH
+
+# Weights are gathered from their shards and sent in buckets, so no rank ever holds them all.
+BUCKET_BYTES = 256 << 20
+Bucket = dict[str, Tensor]
+
+
+def in_buckets(weights: Iterable[tuple[str, Tensor]]) -> Iterator[Bucket]:
+    bucket, size = {}, 0
+    for name, tensor in weights:
+        bucket[name], size = tensor.contiguous(), size + tensor.nbytes
+        if size >= BUCKET_BYTES:
+            yield bucket
+            bucket, size = {}, 0
+    if bucket:
+        yield bucket
+
+
+class Transfer:
+    def __init__(self, server: Server, device: torch.device) -> None:
+        self.server, self._device = server, device
+        self._link: Link | None = None
+
+    async def claim(self, holder: str, workers: int) -> None:
+        """The server drops all that it was doing, and stays paused until `finish`."""
+        server = self.server
+        await self.close_link()
+        await server.call(CLAIM_PATH, {"holder": holder})
+        try:
+            self._link = link = Link(server.url, workers, self._device, server.timeout_s)
+        except OSError as error:
+            raise ServerFault(f"no IPv4 address leads to it: {error}") from None
+        await self._with_server(
+            "/init_weight_transfer_engine", {"init_info": link.init_info}, link.open
+        )
+
+    async def start(self) -> None:
+        # Running requests are kept. Their cached keys and values are not, so each reads its tokens
+        # again, and every later log-prob is exactly that of the new weights.
+        await self.server.call("/pause?mode=keep&clear_cache=true", {})
+        await self.server.call("/start_weight_update", {})
+
+    async def send(self, bucket: Bucket) -> None:
+        tensors, link = list(bucket.values()), self._link
+        assert link
+        described = {
+            "names": list(bucket),
+            "dtype_names": [str(tensor.dtype).removeprefix("torch.") for tensor in tensors],
+            "shapes": [list(tensor.shape) for tensor in tensors],
+        }
+        body = {"update_info": described}
+        await self._with_server("/update_weights", body, lambda: link.send(tensors))
+
+    async def finish(self, label: str) -> None:
+        await self.server.call("/finish_weight_update", {"weight_version": label})
+        await self.server.call("/resume", {})
+
+    async def release(self) -> None:
+        if self.server.live:
+            with suppress(ServerFault, TimeoutError):
+                await asyncio.wait_for(self.server.call(RELEASE_PATH, {}), 2)
+        await self.close_link()
+
+    async def close_link(self) -> None:
+        link, self._link = self._link, None
+        if link:
+            await _in_thread(link.close)
+
+    async def _with_server(self, path: str, body: dict[str, Any], own: Callable[[], None]) -> None:
+        """The request returns once both ends of the link have done their part."""
+        try:
+            await asyncio.gather(_in_thread(own), self.server.call(path, body))
+        except (RuntimeError, OSError) as error:  # from gloo or NCCL
+            raise ServerFault(f"the weight transfer failed: {error!s:.300}") from None
+
+
+def _in_thread(work: Callable[[], None]) -> "asyncio.Future[None]":
+    """An executor's thread would keep the process alive while it waits for a dead server."""
+    future: Future[None] = Future()
+
+    def run() -> None:
+        try:
+            work()
+            future.set_result(None)
+        except Exception as error:
+            future.set_exception(error)
+
+    future.set_running_or_notify_cancel()
+    threading.Thread(target=run, daemon=True).start()
+    return asyncio.wrap_future(future)
