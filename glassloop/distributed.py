@@ -2,7 +2,8 @@
 
 import atexit
 import os
-from collections.abc import Callable
+import pickle
+from collections.abc import Callable, Sequence
 from datetime import timedelta
 from functools import cache
 from typing import Any, TypeVar
@@ -50,6 +51,21 @@ class Cluster:
         if self.size > 1:
             dist.all_gather_object(values, value, group=self._host_group)
         return values
+
+    def exchange(self, parts: Sequence[T]) -> list[T]:
+        """Send `parts[r]` to rank r alone, and return what each rank has sent to this one."""
+        if self.size == 1:
+            return list(parts)
+        pickled = [b"" if r == self.rank else pickle.dumps(part) for r, part in enumerate(parts)]
+        sizes = [len(part) for part in pickled]
+        incoming = [theirs[self.rank] for theirs in self.gather(sizes)]
+        sent = torch.frombuffer(bytearray().join(pickled), dtype=torch.uint8)
+        received = torch.empty(sum(incoming), dtype=torch.uint8)
+        dist.all_to_all_single(received, sent, incoming, sizes, group=self._host_group)
+        return [
+            parts[rank] if rank == self.rank else pickle.loads(part.numpy().data)
+            for rank, part in enumerate(received.split(incoming))
+        ]
 
     def gather_or_raise(self, work: Callable[[], T]) -> list[T]:
         """Every rank's result. A UserError on one rank is raised on all, so none waits on."""

@@ -2,7 +2,6 @@
 
 import os
 import socket
-from functools import partialmethod
 from typing import Any
 
 import torch
@@ -48,9 +47,20 @@ def _make_vllm_work_on_a_cpu(model: str, longest: int, samples: int) -> None:
     import vllm
     from transformers import AutoConfig
 
-    from glassloop.rollout.engines.vllm_cpu import prepare_for_cpu
+    from glassloop.rollout.engines.vllm_cpu import fuse_kernels, prepare_for_cpu, unpack
 
+    fuse_kernels()
     args = prepare_for_cpu(AutoConfig.from_pretrained(model), torch.float32, longest, samples)
     del args["enable_chunked_prefill"]  # TRL's requests have no seeds, so it may keep that
-    # Left to choose, vLLM samples a float32 model in bfloat16, which most CPUs only emulate.
-    vllm.LLM.__init__ = partialmethod(vllm.LLM.__init__, dtype="float32", **args)
+    start = vllm.LLM.__init__
+
+    def load_unpacked(target: Any) -> None:
+        load = target.load_weights
+        target.load_weights = lambda weights: unpack(target) or load(weights)
+
+    def start_for_cpu(llm: Any, *given: Any, **named: Any) -> None:
+        # Left to choose, vLLM samples a float32 model in bfloat16, which most CPUs only emulate.
+        start(llm, *given, **{"dtype": "float32", **args, **named})
+        llm.apply_model(load_unpacked)
+
+    vllm.LLM.__init__ = start_for_cpu

@@ -14,6 +14,7 @@ from glassloop.trajectory import Group
 
 log = logging.getLogger(__name__)
 
+_MISMATCH = "train_inference_mismatch/train_rollout_logprob_abs_diff"
 # The parts of a step's line. Turns show only with an environment, and trouble only if there is any.
 _STEP_LINE = {
     "reward/raw_reward": "reward {:.3f}",
@@ -25,7 +26,12 @@ _STEP_LINE = {
     "optimization/entropy": "entropy {:.2f}",
     "optimization/grad_norm": "grad {:5.2f}",
     "response_stats/response_len": "length {:.1f}",
-    "train_inference_mismatch/train_rollout_logprob_abs_diff": "mismatch {:.0e}",
+    _MISMATCH: "mismatch {:.0e}",
+}
+_SERVERS = {
+    "train_inference_mismatch/sync_logprob_abs_diff": "mismatch {:.0e}",
+    "rollout/staleness/mean": "staleness {:.1f}",
+    "perf/trainer_wait_frac": "waited {:.0%}",
 }
 PARTS = "reward_parts/"
 _TURNS = {"response_stats/num_turns": "turns {:.2f}"}
@@ -54,6 +60,8 @@ class StepPrinter:
         left = f"{minutes // 60}:{minutes % 60:02}:{rest:02} left".removeprefix("0:")
         has_env = any(t.exchange for group in groups for t in group.trajectories)
         forms = _STEP_LINE | _TURNS if has_env else _STEP_LINE
+        if "perf/live_servers" in row:  # Staleness is then most of the batch's own mismatch.
+            forms = {key: form for key, form in forms.items() if key != _MISMATCH} | _SERVERS
         parts = [f"step {step:{len(str(steps))}}/{steps}"]
         parts += [form.format(row[key]) for key, form in forms.items() if key in row]
         if scores := [(key[len(PARTS) :], row[key]) for key in row if key.startswith(PARTS)]:

@@ -71,7 +71,7 @@ def _gradient_error(
         losses = loss.for_micro_batch([samples[index] for index in kept], device)
         rows, ids, theirs = (x[kept].flatten(0, 1) for x in (logits, targets, teacher))
         comparison = Comparison(theirs.__getitem__, ObjectiveConfig(beta=1), 1)
-        head_loss = HeadLoss(lambda columns: losses(columns)["loss"], loss.tokenwise)
+        head_loss = HeadLoss.of_samples(losses, [LENGTH] * len(kept), loss.tokenwise)
         head = ChunkedHead(None, None, CHUNK)
         return head(rows, ids[:, 0], 1.0, comparison if config.has_teacher else None, head_loss)[1]
 

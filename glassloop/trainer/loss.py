@@ -8,7 +8,6 @@ one entry for each response token of a micro-batch, sample after sample.
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -215,8 +214,11 @@ class MinibatchLoss:
 
     def for_micro_batch(
         self, samples: Sequence[Sample], device: torch.device
-    ) -> Callable[[dict[str, Tensor]], dict[str, Tensor]]:
-        """Returns a function from the model's outputs to these samples' share of each term."""
+    ) -> Callable[..., dict[str, Tensor]]:
+        """Returns a function from the model's outputs to these samples' share of each term.
+
+        The outputs may be those of only some whole samples, whose tokens are the slice `at`.
+        """
 
         def tensor(arrays: list[Any], dtype: Any = np.float32) -> Any:
             if arrays[0] is None:
@@ -230,29 +232,27 @@ class MinibatchLoss:
         # Demonstrations never share a micro-batch with other samples.
         terms = [term for term in self._terms if term.on_data or not samples[0].sft_only]
         weights = {term: tensor([self._weights[term][s] for s in samples]) for term in terms}
-        make_tokens = partial(
-            Tokens,
-            rollout_logprobs=tensor([t.rollout_logprobs for t in trajectories]),
-            ref_logprobs=tensor([t.tokens.get("ref_logprobs") for t in trajectories]),
-            advantages=tensor([t.advantages for t in trajectories]),
-            mask=tensor([t.loss_mask for t in trajectories]),
-            sample=tensor([owner], np.int64),
-            num_samples=len(samples),
-            ids=tensor([sample.response_ids for sample in samples], np.int64),
-        )
+        known = {
+            "rollout_logprobs": tensor([t.rollout_logprobs for t in trajectories]),
+            "ref_logprobs": tensor([t.tokens.get("ref_logprobs") for t in trajectories]),
+            "advantages": tensor([t.advantages for t in trajectories]),
+            "mask": tensor([t.loss_mask for t in trajectories]),
+            "sample": tensor([owner], np.int64),
+            "ids": tensor([sample.response_ids for sample in samples], np.int64),
+        }
 
-        def losses(outputs: dict[str, Tensor]) -> dict[str, Tensor]:
-            logprobs = outputs["logprobs"]
+        def losses(outputs: dict[str, Tensor], at: slice = slice(None)) -> dict[str, Tensor]:
+            logprobs, entropy = outputs["logprobs"], outputs["entropy"]
             # In a step's first update the weights are still the old ones, so the ratio is 1.
-            old_logprobs = logprobs.detach() if old is None else old
-            compared: dict[str, Any] = {
-                name: outputs.get(name) for name in ("divergence", "teacher_logprobs")
-            }
-            tokens = make_tokens(logprobs, outputs["entropy"], old_logprobs, **compared)
+            old_logprobs = logprobs.detach() if old is None else old[at]
+            more: dict[str, Any] = {name: x if x is None else x[at] for name, x in known.items()}
+            more |= {name: outputs.get(name) for name in ("divergence", "teacher_logprobs")}
+            tokens = Tokens(logprobs, entropy, old_logprobs, num_samples=len(samples), **more)
             found, total = {}, logprobs.new_zeros(())
             for term in terms:
                 if (values := term.function(tokens, self._config)) is not None:
-                    found[term.name] = (_per_token(values, tokens, term.name) * weights[term]).sum()
+                    weighted = _per_token(values, tokens, term.name) * weights[term][at]
+                    found[term.name] = weighted.sum()
                     if term.coefficient:
                         total = total + term.coefficient * found[term.name]
             return found | {"loss": total}

@@ -1,7 +1,7 @@
 """One step's update: reference and old log-probs, and then an optimizer step for each minibatch.
 
 Every rank holds all the samples and makes the same calls. `forward` and `forward_backward` share
-the work out over the ranks, and give every rank the whole result. They are in model/runner.py.
+the work out over the ranks, and give the first rank the whole result. They are in model/runner.py.
 """
 
 import logging

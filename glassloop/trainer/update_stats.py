@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -62,7 +62,7 @@ class UpdateStats:
         optimizer, updates = self._policy.optimizer, self._policy.config.train.updates_per_step
         noise = 0.0 if self._samples else None
         if self._rounded_differently:
-            noise = float(np.abs(_minus_old(self._rounded_differently)).mean())
+            noise = self._mean_change(self._rounded_differently, np.abs)
         losses = {name: total / updates for name, total in self._losses.items()}
         return {
             **losses,
@@ -88,8 +88,13 @@ class UpdateStats:
         if not any(self._grad_norms):
             return 0.0
         with self._clock("update_kl"):
-            log_ratio = _minus_old(self._forward_some(count or max(1, len(self._samples) // 64)))
-        return float(np.mean(np.expm1(log_ratio) - log_ratio))
+            output = self._forward_some(count or max(1, len(self._samples) // 64))
+        return self._mean_change(output, lambda log_ratio: np.expm1(log_ratio) - log_ratio)
+
+    def _mean_change(self, output: ForwardOutput, of: Callable[[np.ndarray], np.ndarray]) -> float:
+        """Only the first rank is sure to have the old log-probs."""
+        cluster = self._policy.cluster
+        return cluster.gather(0.0 if cluster.rank else float(of(_minus_old(output)).mean()))[0]
 
     def _noise_pass(self) -> ForwardOutput | None:
         """In 16 bits, score a few samples with other rounding errors than the usual pass has."""

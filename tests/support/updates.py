@@ -52,6 +52,10 @@ def update(student, groups, step=1):
     stats = student.updater.update(groups, step, Clock(student.cluster))
     if student.teacher:
         student.teacher.after_step(student.model, stats["grad_norm"] is not None)
+    trajectories = [t for group in groups for t in group.trajectories]
+    reported = student.cluster.gather([t.tokens for t in trajectories])[0]
+    for trajectory, tokens in zip(trajectories, reported, strict=True):
+        trajectory.tokens = tokens  # Every rank checks what the first one would report.
     return stats
 
 

@@ -1,10 +1,11 @@
 """What vLLM needs on a CPU, in the training process and in a rollout server alike."""
 
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from glassloop.errors import UserError
 from glassloop.rollout.engines import text_model
@@ -43,16 +44,83 @@ def patch_vllm() -> None:
     from vllm.model_executor.layers import utils
     from vllm.v1.sample import sampler
 
-    # vLLM would repack each linear weight. Such a layer cannot be loaded again, and a repacked
-    # tied head silently keeps its old values.
-    def use_plain_linear(layer: Any, remove_weight: bool) -> None:
-        layer.cpu_linear = torch.nn.functional.linear
-        if layer.weight.ndim == 2:  # column-major order is 2 to 3 times as fast on small batches
+    # vLLM packs each linear weight once. Such a layer cannot be loaded again, and a tied head
+    # silently keeps its old values.
+    def pack_when_needed(layer: Any, remove_weight: bool) -> None:
+        packs = layer.weight.ndim == 2 and layer.weight.dtype == torch.float32
+        plain = torch.nn.functional.linear
+        layer.cpu_linear = _PackedLinear(remove_weight) if packs and _can_pack() else plain
+        if layer.cpu_linear is plain and layer.weight.ndim == 2:
+            # Column-major order is 2 to 3 times as fast on small batches.
             layer.weight.data = layer.weight.data.T.contiguous().T
 
-    utils.dispatch_cpu_unquantized_gemm = use_plain_linear
+    utils.dispatch_cpu_unquantized_gemm = pack_when_needed
     # Nobody reads a sampled token's rank, and compiling its count takes longer than a step.
     sampler.batched_count_greater_than = lambda rows, _: torch.ones(len(rows), dtype=torch.long)
+
+
+class _PackedLinear:
+    """On a small batch, a weight in oneDNN's own layout is multiplied about twice as fast."""
+
+    def __init__(self, frees_weight: bool) -> None:
+        self._frees_weight = frees_weight  # It is kept if something else reads it, as when tied.
+        self._packed: Any = None
+
+    def __call__(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        if self._packed is None:
+            from vllm import _custom_ops as ops
+
+            self._packed = partial(ops.onednn_mm, ops.create_onednn_mm(weight.t(), 32))
+            if self._frees_weight:
+                weight.untyped_storage().resize_(0)
+        return self._packed(x, bias)
+
+    def unpack(self, weight: Tensor) -> None:
+        if self._packed and self._frees_weight:
+            weight.untyped_storage().resize_(weight.nbytes)
+        self._packed = None
+
+
+def _can_pack() -> bool:
+    from vllm import _custom_ops as ops
+
+    return ops._supports_onednn and _is_eager()
+
+
+def unpack(model: Any) -> None:
+    """Call this before loading a vLLM model's weights, and then load every one of them."""
+    for layer in model.modules():
+        if isinstance(linear := getattr(layer, "cpu_linear", None), _PackedLinear):
+            linear.unpack(layer.weight)
+
+
+def fuse_kernels() -> None:
+    """Uncompiled, vLLM takes steps that only suit its compiler. This leaves two of them out."""
+    from vllm.model_executor.layers.layernorm import RMSNorm
+    from vllm.platforms.cpu import CpuPlatform
+
+    def normalise(layer: Any, x: Tensor, residual: Tensor | None = None) -> Any:
+        weight = layer.weight.data
+        fits = layer.has_weight and not layer.variance_size_override and len(weight) % 16 == 0
+        if residual is None or not fits or not _are_dense_float32(x, residual, weight):
+            return layer.forward_native(x, residual)
+        torch.ops._C.fused_add_rms_norm(x, residual, weight, layer.variance_epsilon)
+        return x, residual
+
+    RMSNorm.forward_cpu = normalise
+    CpuPlatform.opaque_attention_op = staticmethod(lambda: not _is_eager())
+
+
+def _are_dense_float32(*tensors: Tensor) -> bool:
+    return all(x.dtype == torch.float32 and x.is_contiguous() for x in tensors)
+
+
+def _is_eager() -> bool:
+    """Whether the model that vLLM is now loading will run uncompiled."""
+    from vllm.config import get_current_vllm_config_or_none
+
+    config = get_current_vllm_config_or_none()
+    return bool(config and config.model_config.enforce_eager)
 
 
 @cache

@@ -5,7 +5,7 @@ import sys
 import traceback
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from functools import cache, partial
+from functools import cache, lru_cache, partial
 from typing import Any
 
 import torch
@@ -14,10 +14,9 @@ from transformers.core_model_loading import revert_weight_conversion
 from glassloop.configs.schema import Config
 from glassloop.dependencies import fix_for
 from glassloop.errors import UserError, did_you_mean
-from glassloop.rollout.engines import text_model
+from glassloop.rollout.engines import text_model, vllm_cpu
 from glassloop.rollout.engines.base import Completion, Request
 from glassloop.rollout.engines.stops import StopTexts
-from glassloop.rollout.engines.vllm_cpu import prepare_for_cpu, register_text_loader
 from glassloop.rollout.tokenizer import open_tokenizer
 
 # Users may not set these, because the log-probs or the ranks' process group depend on them.
@@ -66,6 +65,8 @@ class VllmEngine:
 
     def __init__(self, config: Config, model_config: Any, dtype: torch.dtype, max_len: int) -> None:
         self._vllm = _import_vllm()
+        from glassloop.rollout.engines import vllm_rounds
+
         args = {
             "model": config.model.name,
             "trust_remote_code": config.model.trust_remote_code,
@@ -81,11 +82,12 @@ class VllmEngine:
             # Mistral's models also come in a format of their own, with other names for weights.
             "config_format": "hf",
             "load_format": "hf",
+            "scheduler_cls": f"{vllm_rounds.__name__}.make_scheduler",
         }
         no_torchvision = text_model.lacks_torchvision(model_config)
         self._as_text_model = text_model.runs_as_text_model(model_config)
         if self._as_text_model:
-            register_text_loader()
+            vllm_cpu.register_text_loader()
             args |= {"hf_overrides": text_model.text_config, "load_format": text_model.LOAD_FORMAT}
         groups = config.rollout.prompts_per_step + config.rollout.spare_groups
         engines = torch.distributed.get_world_size() // config.rollout.tensor_parallel
@@ -98,7 +100,8 @@ class VllmEngine:
             args["enable_sleep_mode"] = config.rollout.sleep
             args |= batch_limits(samples, config.rollout.engine_args)
         else:
-            args |= prepare_for_cpu(model_config, dtype, max_len, samples)
+            vllm_cpu.fuse_kernels()
+            args |= vllm_cpu.prepare_for_cpu(model_config, dtype, max_len, samples)
         try:
             with _keeping_variables("LD_PRELOAD", "LOCAL_WORLD_SIZE"):
                 self.llm = self._vllm.LLM(**args | config.rollout.engine_args)
@@ -112,7 +115,8 @@ class VllmEngine:
                 + " vLLM's class for this model may need torchvision, which is missing."
                 * needs
             ) from None
-        self._asleep = False
+        self._asleep, self._max_len = False, max_len
+        self._outputs = vllm_rounds.QuickOutputs(self.llm.llm_engine)
         model = config.model.name, config.model.trust_remote_code, "model.name"
         self._stop_texts = cache(lambda texts: StopTexts(texts, open_tokenizer(*model)[1]))
 
@@ -125,11 +129,13 @@ class VllmEngine:
         prompt = {"type": "token", "prompt_token_ids": request.prompt_ids}
         engine = self.llm.llm_engine
         own_id = engine.add_request(request.id, prompt, params)
-        if sampling.stop:
+        stops = self._stop_texts(sampling.stop) if sampling.stop else None
+        room = min(sampling.max_new_tokens, self._max_len - len(request.prompt_ids))
+        self._outputs.follow(own_id, room, _enders(sampling.stop_ids, stops))
+        if stops:
             # To find stop texts itself, vLLM decodes every token twice, which doubles the host's
             # work. So we replace the private method that is given each request's new tokens.
             collector = engine.output_processor.request_states[own_id].detokenizer
-            stops = self._stop_texts(sampling.stop)
             collector.update = partial(_extend_until_stop, collector.token_ids, stops)
 
     def poll(self) -> list[Completion]:
@@ -187,6 +193,11 @@ def batch_limits(samples: int, given: dict[str, Any]) -> dict[str, int]:
     return limits
 
 
+@lru_cache(maxsize=8)
+def _enders(stop_ids: tuple[int, ...], stops: StopTexts | None) -> frozenset[int]:
+    return frozenset(stop_ids).union(stops.closers if stops else ())
+
+
 def _extend_until_stop(ids: list[int], stops: StopTexts, new: list[int], _: bool) -> str | None:
     """Replaces the `update` of vLLM's detokenizer. Returning any text ends the request."""
     for token in new:
@@ -209,6 +220,7 @@ def as_stored(model: Any, weights: Iterable[tuple[str, Any]]) -> Iterator[tuple[
 
 
 def _load(target: Any, model: Any, weights: Iterable[tuple[str, Any]], as_text: bool) -> None:
+    vllm_cpu.unpack(target)
     pairs = as_stored(model, weights)
     loaded = target.load_weights(text_model.text_weights(target, pairs) if as_text else pairs)
     missed = {name for name, _ in target.named_parameters()} - loaded if loaded is not None else ()

@@ -46,6 +46,7 @@ class GlooTransferEngine(WeightTransferEngine):
         self._group = gloo_group(store, address, rank, info.world_size, TIMEOUT_S)
 
     def start_weight_update(self) -> None:
+        vllm_cpu.unpack(self.model)
         self._stale = {name for name, _ in self.model.named_parameters()}
 
     def receive_weights(self, info: Any) -> None:
@@ -69,4 +70,5 @@ class GlooTransferEngine(WeightTransferEngine):
 if current_platform.is_cpu():
     WeightTransferEngineFactory.register_engine("gloo", GlooTransferEngine)
     vllm_cpu.patch_vllm()
+    vllm_cpu.fuse_kernels()
     vllm_cpu.register_text_loader()

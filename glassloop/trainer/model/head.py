@@ -4,8 +4,10 @@ A chunk's gradient is taken during the forward pass, while its logits are in mem
 loss thus computes them once. Any other loss needs all the tokens first, and computes them twice.
 """
 
-from collections.abc import Callable
+from bisect import bisect_left, bisect_right
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import Any
 
 import torch
@@ -73,9 +75,28 @@ def read_logits(
 class HeadLoss:
     """A micro-batch's loss, as a function of its per-token columns such as `logprobs`."""
 
-    of: Callable[[dict[str, Tensor]], Tensor]
+    of: Callable[..., Tensor]
     tokenwise: bool = False  # whether each token's gradient depends on only its own columns
     scale: float = 1.0  # float16's loss scale, by which the backward pass will multiply the loss
+    # Where each sample starts, and the last one ends. If these are known, `of` also takes a slice
+    # of whole samples after the columns, and gives the share of the loss that those have.
+    bounds: Sequence[int] = ()
+
+    @classmethod
+    def of_samples(
+        cls, losses: Callable[..., Any], lengths: Sequence[int], tokenwise: bool, scale: float = 1.0
+    ) -> "HeadLoss":
+        """`losses` is from `MinibatchLoss.for_micro_batch`, for samples of these lengths."""
+        return cls(
+            lambda *given: losses(*given)["loss"], tokenwise, scale, [0, *accumulate(lengths)]
+        )
+
+    def samples_at(self, at: slice) -> slice | None:
+        """The fewest whole samples that hold these tokens."""
+        if not self.bounds:
+            return None
+        last = min(bisect_left(self.bounds, at.stop), len(self.bounds) - 1)
+        return slice(self.bounds[bisect_right(self.bounds, at.start) - 1], self.bounds[last])
 
 
 class Logits:
@@ -197,12 +218,14 @@ class _HeadPass:
             for x in (weight, self.head.bias)
         )
         # This also shows which columns the loss depends on, and only those need a gradient.
-        value, grad_outputs = self._grad_outputs(loss)
+        grad_outputs = self._grad_outputs(loss)
         names = tuple(grad_outputs)
         for at in self.chunks:
             d_logits, *others = self.read(at, names)
             if loss.tokenwise:  # The chunk's columns have only now been filled in.
-                value, grad_outputs = self._grad_outputs(loss)
+                span = loss.samples_at(at)
+                for name, part in self._grad_outputs(loss, span).items():
+                    grad_outputs[name][span or slice(None)] = part
             d_logits *= grad_outputs[names[0]][at, None]
             for name, other in zip(names[1:], others, strict=True):
                 d_logits.addcmul_(other, grad_outputs[name][at, None])
@@ -221,19 +244,20 @@ class _HeadPass:
                 torch.addmm(d_weight, d_logits.T, states[at], out_dtype=exact, out=d_weight)
             else:
                 d_weight += d_logits.T @ states[at]
+        value = loss.of(dict(zip(self._names, self.columns, strict=True)))
         return value, [d_states, d_weight, d_bias]
 
-    def _grad_outputs(self, loss: HeadLoss) -> tuple[Tensor, dict[str, Tensor]]:
-        """Return the loss, and its scaled gradient at each column that it depends on."""
-        columns = dict(zip(self._names, self.columns.clone(), strict=True))
+    def _grad_outputs(self, loss: HeadLoss, span: slice | None = None) -> dict[str, Tensor]:
+        """Return the loss's scaled gradient at each column that it depends on, within `span`."""
+        columns = dict(zip(self._names, self.columns[:, span or slice(None)].clone(), strict=True))
         leaves = {n: columns[n].detach().requires_grad_() for n in DIFFERENTIABLE if n in columns}
         with torch.enable_grad():
-            value = loss.of(columns | leaves)
+            value = loss.of(columns | leaves, *filter(None, [span]))
         if not value.requires_grad:
-            return value, {"logprobs": torch.zeros_like(columns["logprobs"])}
+            return {"logprobs": torch.zeros_like(columns["logprobs"])}
         gradients = torch.autograd.grad(value, list(leaves.values()), allow_unused=True)
         used = zip(leaves, gradients, strict=True)
-        return value.detach(), {name: g * loss.scale for name, g in used if g is not None}
+        return {name: g * loss.scale for name, g in used if g is not None}
 
 
 class _PrecomputedGradient(torch.autograd.Function):

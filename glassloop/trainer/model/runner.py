@@ -3,6 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from itertools import chain
 
 import numpy as np
 import torch
@@ -13,7 +14,7 @@ from glassloop.distributed import Cluster
 from glassloop.trainer.divergence import Comparison
 from glassloop.trainer.loss import MinibatchLoss
 from glassloop.trainer.model.head import HeadLoss, column_names
-from glassloop.trainer.model.packing import DUMMY_SAMPLE, MicroBatch, Work, pack, plan
+from glassloop.trainer.model.packing import DUMMY_SAMPLE, MicroBatch, PackedRow, Work, pack, plan
 from glassloop.trainer.model.zero import ZeroModel
 from glassloop.trainer.teachers.base import Teacher
 from glassloop.trajectory import Sample
@@ -21,7 +22,11 @@ from glassloop.trajectory import Sample
 
 @dataclass
 class ForwardOutput:
-    """The result of a pass. It is the same on every rank."""
+    """The result of a pass. It is the same on every rank, except for `tokens`.
+
+    The first rank has all of those. The others have `logprobs` and `entropy` from a pass without a
+    loss, since a later pass may read them, and none from a pass with one.
+    """
 
     tokens: dict[Sample, dict[str, np.ndarray]] = field(default_factory=dict)  # logprobs, ...
     losses: Counter[str] = field(default_factory=Counter)  # `loss`, and each of its terms
@@ -58,7 +63,7 @@ class MicroBatchRunner:
                 comparison = Comparison(teacher_output, config.objective, config.overlap_k)
             if optimizer and loss:
                 optimizer.expect_backward(last=number == len(batches))
-                head_loss = _head_loss(losses, loss.tokenwise, optimizer.loss_scale)
+                head_loss = _head_loss(losses, real, loss.tokenwise, optimizer.loss_scale)
             with torch.set_grad_enabled(optimizer is not None):
                 packed = pack(batch, self.share_prompts, self.cluster.device)
                 columns, value = self.model(packed, comparison, head_loss)
@@ -78,12 +83,14 @@ class MicroBatchRunner:
             arrays = np.split(columns.cpu().numpy(), ends[:-1], axis=1)
             found |= {s.index: (names, array) for s, array in zip(members, arrays, strict=True)}
         sums = {name: float(total) for name, total in totals.items()}
-        by_index = {sample.index: sample for sample in samples}
-        for rank, (their_found, their_sums) in enumerate(self.cluster.gather((found, sums))):
+        for their_sums in self.cluster.gather(sums):
             output.losses.update(their_sums)
-            for index, (names, array) in their_found.items():
+        # Only the first rank, which reports, needs everything. No pass follows one with a loss.
+        few = {} if loss else {i: (n[:2], array[:2]) for i, (n, array) in found.items()}
+        by_index = {sample.index: sample for sample in samples}
+        for share in self.cluster.exchange([found] + [few] * (self.cluster.size - 1)):
+            for index, (names, array) in share.items():
                 output.tokens[by_index[index]] = dict(zip(names, array, strict=True))
-                output.ranks[by_index[index]] = rank
         return output
 
     def _plan(
@@ -94,20 +101,30 @@ class MicroBatchRunner:
         for sample in samples:
             its_teacher = teacher.teacher_for(sample) if teacher and not sample.sft_only else None
             alike[its_teacher, sample.sft_only].append(sample)
-        batches, all_rows, budget = [], [], self.config.train.micro_batch_tokens
+        batches, budget = [], self.config.train.micro_batch_tokens
+        all_rows: list[PackedRow] = []
         for (own_teacher, _), members in alike.items():
             plans = plan(members, budget, self.cluster.size, self.share_prompts)
             batches += [(batch, own_teacher) for batch in plans[self.cluster.rank]]
-            rows = [r for own in plans for batch in own for r in batch if r[0] is not DUMMY_SAMPLE]
-            output.teacher_flops += own_teacher.flops(Work.of(rows)) if own_teacher else 0
-            all_rows += rows
+            rows = [
+                [r for batch in own for r in batch if r[0] is not DUMMY_SAMPLE] for own in plans
+            ]
+            shares = [list(chain(*own)) for own in rows]
+            output.ranks |= {s: rank for rank, share in enumerate(shares) for s in share}
+            if own_teacher:
+                own_teacher.expect(shares)
+                output.teacher_flops += own_teacher.flops(Work.of(list(chain(*rows))))
+            all_rows += chain(*rows)
         output.work = Work.of(all_rows)
         return batches
 
 
 def _head_loss(
-    losses: Callable[[dict[str, Tensor]], dict[str, Tensor]] | None, tokenwise: bool, scale: float
+    losses: Callable[..., dict[str, Tensor]] | None,
+    samples: Sequence[Sample],
+    tokenwise: bool,
+    scale: float,
 ) -> HeadLoss:
     if losses is None:  # ZeRO needs a backward pass for a dummy micro-batch too. Its loss is 0.
         return HeadLoss(lambda columns: 0 * columns["logprobs"].sum(), tokenwise=True)
-    return HeadLoss(lambda columns: losses(columns)["loss"], tokenwise, scale)
+    return HeadLoss.of_samples(losses, [len(s.response_ids) for s in samples], tokenwise, scale)

@@ -28,6 +28,9 @@ class Teacher:
         """The teacher whose `output` covers this sample, if any does."""
         return self
 
+    def expect(self, shares: Sequence[Sequence[Sample]]) -> None:
+        """In the pass that now begins, each rank asks for the `output` of its share."""
+
     def output(self, samples: list[Sample]) -> TeacherOutput:
         """The teacher's predictions for the response tokens of one micro-batch, in order."""
         raise NotImplementedError

@@ -23,7 +23,8 @@ class ServedTeacher(Teacher):
     def __init__(self, client: VllmClient, k: int, width: int, cluster: Cluster) -> None:
         self._client, self._width, self._k, self._cluster = client, width, k, cluster
         self._pending: dict[str, Callable[[], Answers]] = {}  # this rank's requests, by group id
-        self._answers: Answers = {}
+        self._held: Answers = {}  # the answers to them
+        self._answers: Answers = {}  # those that this rank needs for the current pass
         blank = np.zeros((len(DUMMY_SAMPLE.response_ids), k), np.float32)
         self._blank = TopK(blank[:, 0], blank.astype(np.int32), blank)
 
@@ -31,25 +32,27 @@ class ServedTeacher(Teacher):
         self._pending[group.group_id] = self._ask([group])
 
     def prepare(self, groups: Sequence[Group]) -> None:
-        """Ask about any group that no rank has prefetched. Then wait, and share all the answers."""
+        """Ask about any group that no rank has prefetched. Then wait for the answers."""
         cluster = self._cluster
         asked = {key for share in cluster.gather(list(self._pending)) for key in share}
         missing = [group for group in groups if group.group_id not in asked]
         mine = [self._pending.pop(g.group_id) for g in groups if g.group_id in self._pending]
         mine.append(self._ask(missing[cluster.rank :: cluster.size]))
-        shares = cluster.gather_or_raise(lambda: [wait() for wait in mine])
-        self._answers = {key: top for share in shares for own in share for key, top in own.items()}
+        self._held = {}
+        cluster.gather_or_raise(lambda: [self._held.update(wait()) for wait in mine])
+
+    def expect(self, shares: Sequence[Sequence[Sample]]) -> None:
+        """Each answer goes from the rank that asked for it to the one that needs it."""
+        keys = [map(_key, share) for share in shares]
+        parts = [{key: self._held[key] for key in own if key in self._held} for own in keys]
+        received = self._cluster.exchange(parts)
+        self._answers = {key: top for part in received for key, top in part.items()}
 
     def after_step(self, student: Any, updated: bool) -> None:
-        self._answers = {}
+        self._held, self._answers = {}, {}
 
     def output(self, samples: list[Sample]) -> TeacherOutput:
-        answers = [
-            self._blank
-            if s is DUMMY_SAMPLE
-            else self._answers[s.group_id, s.trajectory.repetition_id]
-            for s in samples
-        ]
+        answers = [self._blank if s is DUMMY_SAMPLE else self._answers[_key(s)] for s in samples]
         parts = zip(*answers, strict=True)
         own, ids, top = (to_device(np.concatenate(part), self._cluster.device) for part in parts)
         return lambda at: TopTokens(own[at], ids[at].long(), top[at])
@@ -74,3 +77,7 @@ class ServedTeacher(Teacher):
             return found
 
         return answers
+
+
+def _key(sample: Sample) -> tuple[str, int]:
+    return sample.group_id, sample.trajectory.repetition_id
