@@ -6,6 +6,8 @@ from typing import Any
 
 import torch
 
+from glassloop.configs.schema import TrainConfig
+
 
 def settings(engine: str, model: str, longest: int, samples: int) -> dict[str, Any]:
     """Arguments for any of TRL's configs. Call it before importing TRL."""
@@ -14,7 +16,10 @@ def settings(engine: str, model: str, longest: int, samples: int) -> dict[str, A
         free.bind(("127.0.0.1", 0))
         os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(free.getsockname()[1]))
     os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE="1", VLLM_NO_USAGE_STATS="1")
-    import glassloop.trainer.model.zero  # noqa: F401  (it spares DeepSpeed a minute of compiling)
+    # This import also spares DeepSpeed a minute of compiling.
+    from glassloop.trainer.model.zero import deepspeed_config
+
+    ours = deepspeed_config(TrainConfig(), torch.float32)["zero_optimization"]
 
     if engine == "vllm" and not on_gpu:
         _make_vllm_work_on_a_cpu(model, longest, samples)
@@ -29,7 +34,7 @@ def settings(engine: str, model: str, longest: int, samples: int) -> dict[str, A
         "optim": "adamw_torch_fused",
         "lr_scheduler_type": "constant",
         "deepspeed": {
-            "zero_optimization": {"stage": 2, "reduce_bucket_size": 50_000_000},
+            "zero_optimization": {"stage": 2, "reduce_bucket_size": ours["reduce_bucket_size"]},
             "bf16": {"enabled": on_gpu},
             "gradient_clipping": "auto",
             "train_micro_batch_size_per_gpu": "auto",

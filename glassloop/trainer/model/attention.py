@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.nn.attention import flex_attention as flex
 from transformers import AttentionInterface
 
+from glassloop.trainer.model.cpu_attention import RowAttention
 from glassloop.trainer.model.packing import Packed
 
 NAME = "glassloop_shared_prompts"
@@ -49,6 +50,8 @@ class SharedPrompts:
         self, q: Tensor, k: Tensor, v: Tensor, scale: float, window: int | None, cap: float | None
     ) -> Tensor:
         """Call SDPA once for each prompt and response, so that no mask spans a whole group."""
+        if not (window or cap) and RowAttention.takes(q, k, v):
+            return self._by_row(q, k, v, scale)
 
         def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
             if q.shape[2] == k.shape[2] and not cap and (window or k.shape[2]) >= k.shape[2]:
@@ -74,6 +77,15 @@ class SharedPrompts:
                     )
                     outputs.append(attend(queries, *keys)[:, -size:])
         return torch.cat(outputs, dim=1)
+
+    def _by_row(self, q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
+        lengths = [prompt + sum(responses) for prompt, responses in self._rows]
+        rows = zip(self._rows, *(x.split(lengths, dim=2) for x in (q, k, v)), strict=True)
+        found = [
+            RowAttention.apply(*own, [prompt, *responses], scale).transpose(1, 2)
+            for (prompt, responses), *own in rows
+        ]
+        return torch.cat(found, dim=1) if found[1:] else found[0]
 
     def _causal_mask(self, q: Tensor, keys: int, window: int | None) -> Tensor:
         """An additive mask for queries that are the last of `keys` tokens."""

@@ -14,7 +14,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from glassloop.configs.schema import Config, ModelConfig
 from glassloop.errors import UserError
 from glassloop.trainer.divergence import Comparison
-from glassloop.trainer.model import attention
+from glassloop.trainer.model import activations, attention
 from glassloop.trainer.model.attention import SharedPrompts, compiled
 from glassloop.trainer.model.head import ChunkedHead, HeadLoss, read_logits
 from glassloop.trainer.model.original import open_model
@@ -121,13 +121,17 @@ class LogprobModel(nn.Module):
     def checkpoint_layers(self, kept_tokens: int = 0) -> None:
         """Recompute activations in the backward pass, except in as many last layers as fit.
 
-        The budget is what all layers would keep for `kept_tokens` tokens. transformers' own switch
-        works only in training mode, which would turn dropout on.
+        The budget is what all layers would keep for `kept_tokens` tokens. Beyond it, a layer first
+        drops only what is cheap to compute again. transformers' own switch works only in training
+        mode, which would turn dropout on.
         """
 
         def run(forward: Any, room: float, *args: Any, **kwargs: Any) -> Any:
-            if self._tokens <= room:
+            if self._tokens <= kept_tokens:
                 return forward(*args, **kwargs)
+            if self._tokens * activations.SHARE_KEPT <= room:
+                with activations.keeping_less():
+                    return forward(*args, **kwargs)
             return checkpoint(forward, *args, use_reentrant=False, **kwargs)
 
         layers = self.layers()

@@ -41,7 +41,9 @@ _FIXED_KEYS = {
 
 
 def deepspeed_config(config: TrainConfig, dtype: torch.dtype) -> dict[str, Any]:
-    zero: dict[str, Any] = {"stage": config.zero_stage, "reduce_bucket_size": 50_000_000}
+    # Each pass allocates a bucket. On a CPU, a large one is new pages, which are slow to fill.
+    bucket = 50_000_000 if torch.cuda.is_available() else 1_000_000
+    zero: dict[str, Any] = {"stage": config.zero_stage, "reduce_bucket_size": bucket}
     several_gpus = torch.cuda.is_available() and os.environ.get("WORLD_SIZE", "1") != "1"
     if config.offload_optimizer:
         zero["offload_optimizer"] = {"device": "cpu", "pin_memory": torch.cuda.is_available()}

@@ -53,7 +53,13 @@ def test_a_model_that_does_not_compile_trains_as_it_is(cluster, models, monkeypa
 
 @pytest.mark.parametrize(
     ("setting", "response", "passes"),
-    [("null", 20, [1, 1]), ("null", 400, [2, 1]), ("false", 400, [1, 1]), ("true", 20, [2, 2])],
+    [
+        ("null", 20, [1, 1]),
+        ("null", 400, [1, 1]),
+        ("null", 600, [2, 1]),
+        ("false", 600, [1, 1]),
+        ("true", 20, [2, 2]),
+    ],
 )
 def test_a_cpu_recomputes_only_what_exceeds_its_room(cluster, models, setting, response, passes):
     settings = f"train.gradient_checkpointing={setting}", "metrics.update_kl_samples=0"
