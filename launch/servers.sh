@@ -11,8 +11,8 @@ launch() {
     local torchrun=(torchrun)
     while [[ $1 != -- ]]; do torchrun+=("$1"); shift; done
     shift
-    torchrun+=(--nproc-per-node "${RANKS:-gpu}" --shutdown-timeout "${GRACE_S:-300}")
-    [[ ${SERVERS:-0} != 0 ]] || exec "${torchrun[@]}" -m glassloop train "$@"
+    torchrun+=(--shutdown-timeout "${GRACE_S:-300}" --nproc-per-node)
+    [[ ${SERVERS:-0} != 0 ]] || exec "${torchrun[@]}" "${RANKS:-gpu}" -m glassloop train "$@"
     [[ $SERVERS${SERVER_GPUS:-1} =~ ^[0-9]+$ ]] || fail "SERVERS and SERVER_GPUS must be numbers."
 
     local plan hosts gpus
@@ -23,6 +23,10 @@ launch() {
     local each="${SERVER_GPUS:-1}" port="${SERVER_PORT:-8100}"
     local kept=$((${#gpus[@]} - SERVERS * each))
     ((${#gpus[@]} == 0 || kept > 0)) || fail "The servers leave the trainer none of the ${#gpus[@]} GPUs."
+    if ((${#gpus[@]} == 0)); then # On a CPU, threads that share a core are several times slower.
+        local threads=$(($(nproc) / (SERVERS * each + ${RANKS:-1})))
+        export OMP_NUM_THREADS="${OMP_NUM_THREADS:-$((threads > 1 ? threads : 1))}"
+    fi
 
     local logs="${SERVER_LOGS:-$(mktemp -d -t glassloop-servers.XXXXXX)}" number host urls=()
     mkdir -p "$logs"
@@ -32,6 +36,8 @@ launch() {
     trap 'exit 130' INT
     trap 'exit 143' TERM
     for ((number = 0; number < SERVERS; number++)); do
+        ! answer "http://${hosts[${NODE:-0}]}:$((port + number))" ||
+            fail "A server already uses port $((port + number)). Stop it, or set SERVER_PORT."
         # In a session of its own, a server outlasts the Ctrl-C that makes the trainer save.
         CUDA_VISIBLE_DEVICES="$(joined "${gpus[@]:kept + number * each:each}")" setsid \
             python -m glassloop serve "$model" --rollout --dtype "$dtype" \
@@ -51,7 +57,8 @@ launch() {
     done
 
     ((${#gpus[@]} == 0)) || export CUDA_VISIBLE_DEVICES="$(joined "${gpus[@]:0:kept}")"
-    setsid "${torchrun[@]}" -m glassloop train "$@" "rollout.servers=[$(joined "${urls[@]}")]" &
+    setsid "${torchrun[@]}" "${RANKS:-$((kept > 0 ? kept : 1))}" -m glassloop train "$@" \
+        "rollout.servers=[$(joined "${urls[@]}")]" &
     local trainer=$! status=0
     trap 'kill -INT $trainer' INT
     trap 'kill $trainer' TERM HUP

@@ -78,7 +78,12 @@ def test_the_readme_gives_the_size_of_the_core():
 @pytest.mark.parametrize(
     ("library", "modules"),
     [
-        ("vllm", "rollout/engines/vllm_engine.py"),
+        (
+            "vllm",
+            "rollout/engines/vllm_engine.py rollout/engines/vllm_cpu.py "
+            "rollout/engines/vllm_rounds.py rollout/servers/links.py rollout/serving/main.py "
+            "rollout/serving/scoring.py rollout/serving/worker.py",
+        ),
         ("deepspeed", "trainer/model/zero.py"),
         ("peft", "trainer/model/lora.py trainer/model/adapter.py"),
         ("wandb", "metrics/sinks/wandb_sink.py scripts/logs/wandb_runs.py"),

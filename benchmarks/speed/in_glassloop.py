@@ -11,24 +11,25 @@ from benchmarks.speed.jobs import Recorder
 from glassloop.metrics.reporter import Reporter
 from glassloop.rollout.engines.base import Request
 from glassloop.rollout.engines.vllm_engine import VllmEngine
+from glassloop.rollout.servers.requests import RequestQueue
 from glassloop.trainer import loop
 
 
-def fix_lengths(workload: workloads.Workload) -> None:
+def fix_lengths(engine_class: Any, workload: workloads.Workload) -> None:
     """A random model's responses end only where the workload says."""
-    submit, rows = VllmEngine.submit, {}
+    submit, rows = engine_class.submit, {}
 
-    def submit_fixed(engine: VllmEngine, request: Request) -> None:
+    def submit_fixed(engine: Any, request: Request) -> None:
         if "/" in request.id:  # group/repetition/turn; the start-up check's have no group
             group, repetition, *_ = request.id.split("/")
             row = rows.setdefault(group, len(rows))
             length = workload.length(row * workloads.SAMPLES + int(repetition))
-            left = workload.prompt_tokens + length - len(request.prompt_ids)
+            left = request.sampling.max_new_tokens - (workload.longest - length)
             sampling = replace(request.sampling, max_new_tokens=left, stop_ids=())
             request = replace(request, sampling=sampling)
         submit(engine, request)
 
-    VllmEngine.submit = submit_fixed
+    engine_class.submit = submit_fixed
 
 
 def record_steps(recorder: Recorder) -> None:
@@ -36,7 +37,7 @@ def record_steps(recorder: Recorder) -> None:
 
     def report_timed(self: Reporter, step: int, groups: Any, stats: Any, seconds: Any) -> None:
         report(self, step, groups, stats, seconds)
-        tokens = sum(len(t.response_ids) for group in groups for t in group.trajectories)
+        tokens = sum(int(t.loss_mask.sum()) for group in groups for t in group.trajectories)
         recorder.step(tokens=tokens, **seconds)
 
     def begin(rollout: Any, updater: Any, reporter: Reporter, step: int) -> None:
@@ -66,7 +67,11 @@ def main() -> None:
         settings["objective"] = {"policy_weight": 0, "distill_weight": 1}
     else:
         settings["reward.name"] = f"{workloads.__file__}:reward"
-    fix_lengths(workload)
+    if workload.turns > 1:
+        settings["rollout.env"] = f"{workloads.__file__}:SlowTool"
+        settings["rollout.max_turns"] = workload.turns
+    for engine_class in (VllmEngine, RequestQueue):
+        fix_lengths(engine_class, workload)
     record_steps(recorder)
     overrides = [f"{key}={json.dumps(value)}" for key, value in settings.items()]
     overrides += [f"{key}={value}" for key, value in job.settings.items()]

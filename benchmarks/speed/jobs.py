@@ -13,6 +13,7 @@ from typing import Any
 
 import psutil
 
+from benchmarks.serving import on_core
 from benchmarks.speed.workloads import MODELS, Workload, write_model, write_rows
 from glassloop.console import library_output_to
 
@@ -31,6 +32,7 @@ class Job:
     steps: int
     settings: dict[str, Any] = field(default_factory=dict)  # in that trainer's own keys
     allocator: str = "default"
+    core: int | None = None  # the only one that it may use
 
 
 @dataclass(frozen=True)
@@ -40,36 +42,39 @@ class Result:
     peak_memory: float  # GiB: on the GPU, or else resident in all the trainer's processes
 
 
-def run(job: Job, models: Path) -> Result:
+def write_models(model: str, models: Path, teacher: bool = False) -> None:
     import torch
 
-    for shape, name in zip(MODELS[job.model], ("student", "teacher"), strict=True):
-        folder = models / job.model / name
-        if not folder.exists() and (name == "student" or job.workload.teacher):
+    for shape, name in zip(MODELS[model], ("student", "teacher"), strict=True):
+        folder = models / model / name
+        if not folder.exists() and (name == "student" or teacher):
             with library_output_to(None):
                 write_model(shape, folder, torch.cuda.is_available())
+
+
+def run(job: Job, models: Path) -> Result:
+    write_models(job.model, models, job.workload.teacher)
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
-        write_rows(job.workload, job.steps, shape.vocabulary, folder / "rows.jsonl")
+        write_rows(job.workload, job.steps, MODELS[job.model][0].vocabulary, folder / "rows.jsonl")
         (folder / "job").write_bytes(pickle.dumps((job, models / job.model)))
         started = time.time()
-        resident = watch([f"benchmarks.speed.in_{job.trainer}", scratch], job.allocator)
+        resident = watch([f"benchmarks.speed.in_{job.trainer}", scratch], job.allocator, job.core)
         found = json.loads((folder / "result.json").read_text())
-    if (tokens := sum(s["tokens"] for s in found["steps"])) != job.steps * sum(
-        job.workload.lengths
-    ):
+    tokens = sum(step["tokens"] for step in found["steps"])
+    if tokens != job.steps * job.workload.turns * sum(job.workload.lengths):
         sys.exit(f"{job.trainer} trained on {tokens} tokens, which is not the workload's number.")
     return Result(found["steps"], found["began"] - started, found["on_gpu"] or resident)
 
 
-def watch(module: list[str], allocator: str = "default") -> float:
+def watch(module: list[str], allocator: str = "default", core: int | None = None) -> float:
     """Run `python -m module`, and return the sum of its processes' peak resident GiB."""
     # Joining a cluster leaves variables that are meant for this process alone.
     environment = {k: v for k, v in os.environ.items() if not k.endswith(("RANK", "WORLD_SIZE"))}
     peak = 0.0
     with tempfile.TemporaryFile("w+") as log:
         process = psutil.Popen(
-            [sys.executable, "-m", *module],
+            [*on_core(core), sys.executable, "-m", *module],
             stdout=log,
             stderr=log,
             env=environment | ALLOCATORS[allocator],

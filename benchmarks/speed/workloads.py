@@ -3,10 +3,12 @@
 import gc
 import json
 import random
+import time
 import zlib
+from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 SAMPLES = 8  # to a prompt
 TAIL_EVERY, TAIL_FACTOR = 128, 35
@@ -53,6 +55,7 @@ class Workload:
     unanimous: float = 0.0  # the share of each step's groups
     teacher: bool = False
     tail: bool = False
+    turns: int = 1  # each of `response_tokens`, with a call of `SlowTool` between them
 
     @property
     def longest(self) -> int:
@@ -85,6 +88,30 @@ ON_CPU = {
 
 def reward(response: str, answer: Any, row: dict[str, Any]) -> float:
     return 1.0 if answer == "unanimous" else zlib.crc32(response.encode()) / 2**32
+
+
+class SlowTool:
+    """A call's time is log-normal, with a median of 0.3 s. One in a hundred takes 10 to 30 s.
+
+    The times follow from the row and the episode's number, so every run gets the same ones.
+    """
+
+    episodes: ClassVar[Counter[str]] = Counter()
+
+    def __init__(self, row: dict[str, Any]) -> None:
+        self.episodes[row["prompt"]] += 1
+        self._rng = random.Random(f"{row['prompt']}/{self.episodes[row['prompt']]}")
+        self._calls_left = row["turns"] - 1
+
+    def reset(self) -> None:
+        return None
+
+    def step(self, text: str) -> tuple[str, bool, dict[str, Any]]:
+        if not self._calls_left:
+            return "", True, {}
+        self._calls_left -= 1
+        time.sleep(min(0.3 * self._rng.lognormvariate(0, 1.5), 30))
+        return " t1 t2 t3 ", False, {}
 
 
 def write_model(shape: Shape, folder: Path, on_gpu: bool) -> None:
@@ -125,4 +152,5 @@ def write_rows(workload: Workload, steps: int, vocabulary: int, path: Path) -> N
         for number in range(steps * workload.prompts):
             words = (f"t{rng.randrange(1, vocabulary)}" for _ in range(workload.prompt_tokens))
             answer = "unanimous" if number % workload.prompts < unanimous else "mixed"
-            print(json.dumps({"prompt": " ".join(words), "answer": answer}), file=file)
+            row = {"prompt": " ".join(words), "answer": answer, "turns": workload.turns}
+            print(json.dumps(row), file=file)

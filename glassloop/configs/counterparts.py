@@ -46,6 +46,8 @@ COUNTERPARTS = {
     "Sampling": [
         Counterpart("rollout.engine", "rollout.name", "use_vllm",
                     "Write `vllm` or `transformers`."),
+        Counterpart("rollout.servers", "", "vllm_server_base_url",
+                    "Start each with `glassloop serve MODEL --rollout`."),
         Counterpart("rollout.prompts_per_step", "data.train_batch_size", "generation_batch_size",
                     "It counts prompts: TRL's `generation_batch_size` / `num_generations`."),
         Counterpart("rollout.samples_per_prompt", "rollout.n", "num_generations"),

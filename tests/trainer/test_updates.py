@@ -18,6 +18,7 @@ from support.updates import (
     update,
 )
 
+from glassloop.clock import Clock
 from glassloop.metrics.batch import batch_of
 from glassloop.metrics.families import METRICS
 from glassloop.metrics.metric import evaluate
@@ -315,3 +316,13 @@ def test_checkpoints_resume_and_export(cluster, models, tmp_path, stage, kind, d
     frozen.optimizer.load(folder / "checkpoints/step_000001")
     update(frozen, make_groups(ADVANTAGES, seed=2), 2)
     assert error(masters(frozen), flat(exported.parameters())) < 1e-8
+
+
+def test_only_the_first_rank_receives_the_results_of_a_training_pass(cluster, models):
+    policy, _ = start(cluster, models())
+    groups = make_groups(ADVANTAGES)
+    stats = policy.updater.update(groups, 1, Clock(cluster))
+    assert all(bool(t.tokens) == (cluster.rank == 0) for g in groups for t in g.trajectories)
+    assert cluster.gather(stats["update_kl"]) == [stats["update_kl"]] * cluster.size
+    sent = [(cluster.rank, rank, "x" * rank) for rank in range(cluster.size)]
+    assert cluster.exchange(sent) == [(r, *sent[cluster.rank][1:]) for r in range(cluster.size)]

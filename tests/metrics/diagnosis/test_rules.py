@@ -46,6 +46,14 @@ def in_bfloat16(gap=lambda _: 0.034, noise=lambda _: 0.03):
     return changed(flat(), 1, gaps | {"rollout_corr/k3_kl": lambda s: 2 * gap(s) ** 2})
 
 
+def with_servers(trainer_wait=0.05, server_wait=0.05, kl=0.01, gap=1e-6, age=1.5):
+    """No token is from the current weights, so the batch's own gap is large."""
+    waits = {"perf/trainer_wait_frac": trainer_wait, "perf/server_wait_frac": server_wait}
+    ages = {"rollout/staleness/mean": age, "rollout/stale_token_frac": min(age, 1)}
+    gaps = {"train_inference_mismatch/sync_logprob_abs_diff": gap, "rollout_corr/k3_kl": kl}
+    return changed(flat(), 1, waits | ages | gaps | {GAP: 0.2})
+
+
 def without(key, rows):
     return [{name: value for name, value in row.items() if name != key} for row in rows]
 
@@ -132,6 +140,12 @@ FAULTS = [
     ("straggler", "length", "warning", 10, changed(flat(), 10, {SLOWEST: 40, "timing_s/step": 50})),
     ("straggler", "tools", "warning", 10,
      changed(flat(), 10, {"timing_s/agent_loop/slowest/tool_calls": 40, "timing_s/step": 50})),
+    ("device_split", "servers", "warning", 1, with_servers(trainer_wait=0.5)),
+    ("device_split", "trainer", "warning", 1, with_servers(server_wait=0.5)),
+    ("device_split", "both", "warning", 1, with_servers(trainer_wait=0.6, server_wait=0.3)),
+    ("staleness", "", "warning", 1, with_servers(kl=0.2)),
+    ("mismatch", "stale", "critical", 10,
+     with_servers(kl=from_step(10, 1e-3, 0.2), gap=from_step(10, 1e-6, 0.3))),
     ("imbalance", "", "warning", 10, changed(flat(), 10, RANKS)),
     ("entropy_collapse", "", "warning", 20, changed(flat(), 20, {"optimization/entropy": 0.05})),
     ("instability", "not_finite", "critical", 9,
@@ -178,6 +192,8 @@ HARMLESS = {
     "carried tokens are old": (None, changed(flat(), 3, {
         "rollout/stale_token_frac": 0.2, GAP: 0.3, "rollout_corr/kl": 0.1,
         "train_inference_mismatch/fresh_logprob_abs_diff": 0.01, SLOWEST: 40})),
+    "servers and trainer keep each other busy": (None, with_servers()),
+    "an on-policy run takes turns": ("device_split", with_servers(0.5, 0.5, kl=0, age=0)),
     "longer and better": (None, changed(
         healthy(accuracy=lambda step: 0.2 + step / 60), 1,
         {"response_stats/response_len": lambda step: 50 + 3 * step})),
@@ -229,7 +245,7 @@ def test_a_fault_is_found_once_in_time_and_under_its_own_rule(fault):
 
 
 def test_every_rule_has_such_a_test():
-    assert {fault[0] for fault in FAULTS} == {rule.name for rule in RULES} and len(RULES) == 24
+    assert {fault[0] for fault in FAULTS} == {rule.name for rule in RULES} and len(RULES) == 26
 
 
 @pytest.mark.parametrize("case", HARMLESS)

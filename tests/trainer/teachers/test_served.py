@@ -28,6 +28,9 @@ from support.updates import ADVANTAGES, Student, assert_plain_gradient, start
 
 import glassloop
 from glassloop.configs.loader import RECIPES
+from glassloop.configs.schema import TeacherConfig
+from glassloop.rollout.engines.scores import SCORES_PATH
+from glassloop.rollout.engines.vllm_client import VllmClient
 from glassloop.rollout.engines.vllm_engine import VllmEngine
 from glassloop.rollout.rewards.grader import Grader
 from glassloop.scripts.cli import main
@@ -103,6 +106,21 @@ def test_the_gradient_matches_float64(cluster, models, server, objective):
     policy = Student(config, cluster)
     with policy.clients:
         assert_plain_gradient(policy, plain, make_groups(ADVANTAGES))
+
+
+def test_arrays_and_any_servers_json_give_the_same_scores(server, models):
+    samples = [(list(range(5, 45)), 30), ([7, 9], 1)]
+    with closing(VllmClient(TeacherConfig(url=server, model=str(models("teacher"))))) as client:
+        from_json = client.score(samples, 20)()
+        client.look_for_arrays()
+        assert client.sends_arrays
+        for ours, theirs in zip(client.score(samples, 20)(), from_json, strict=True):
+            for pair in zip(ours, theirs, strict=True):
+                np.testing.assert_allclose(*pair, atol=1e-5)
+    assert httpx.post(server + SCORES_PATH, json={}).status_code == 401
+    with closing(VllmClient(TeacherConfig(url=server, model="an adapter"))) as client:
+        client.look_for_arrays()
+        assert not client.sends_arrays
 
 
 @pytest.mark.parametrize("stage", [1, 2, 3])
