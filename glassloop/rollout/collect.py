@@ -50,13 +50,14 @@ class Rollout:
     def next_batch(self, step: int, clock: Clock) -> list[Group]:
         """`prompts_per_step` graded groups, and any others that dynamic sampling discarded."""
         config, chat = self._config, self._task.chat
+        self._group_ids = (f"{step}-{number}" for number in count())
         # A whole step is on-policy or off-policy. In GRPO, every step is on-policy.
         if is_on_policy(step, config.on_policy_fraction):
             groups = self._on_policy_batch(step, clock)
             self._sleep()
         else:
             self._sleep()
-            groups = self._off_policy_batch(step, clock)
+            groups = self._off_policy_batch(clock)
         for group in groups if config.objective.sft_weight else ():
             add_demonstration(group, chat, config.rollout.max_new_tokens)
         self.curriculum.note(groups)
@@ -72,12 +73,10 @@ class Rollout:
     def _on_policy_batch(self, step: int, clock: Clock) -> list[Group]:
         settings, spare = self._config.rollout, self._spare_groups(step)
         groups: list[Group] = []
-        group_ids = (f"{step}-{number}" for number in count())
         wanted = needed = settings.prompts_per_step
         # DAPO's dynamic sampling: further rounds replace the groups whose scores are all equal.
         for _ in range(1 + settings.max_refills):
-            rows = self.curriculum.take(needed + spare - len(self.scheduler.open))
-            new = {next(group_ids): row for row in rows}
+            new = self._take_rows(needed + spare - len(self.scheduler.open))
             groups += self.scheduler.collect(new, needed, self.version, clock)
             useful = sum(map(has_signal, groups))
             if useful >= wanted:
@@ -88,6 +87,10 @@ class Rollout:
             group.discarded = True
         return groups
 
+    def _take_rows(self, number: int) -> dict[str, int]:
+        """The data's next rows, by the ids of their groups."""
+        return {next(self._group_ids): row for row in self.curriculum.take(number)}
+
     def _spare_groups(self, step: int) -> int:
         """With partial rollouts, more groups start than a step needs, and the slowest go on later.
 
@@ -95,11 +98,10 @@ class Rollout:
         """
         return self._config.rollout.spare_groups if step < self._config.train.steps else 0
 
-    def _off_policy_batch(self, step: int, clock: Clock) -> list[Group]:
+    def _off_policy_batch(self, clock: Clock) -> list[Group]:
         """GKD and SFT can learn from responses that the data holds, or that the teacher writes."""
         config, task, teacher = self._config, self._task, self._teacher
-        taken = self.curriculum.take(config.rollout.prompts_per_step)
-        rows = {f"{step}-{number}": row for number, row in enumerate(taken)}
+        rows = self._take_rows(config.rollout.prompts_per_step)
         if task.completions == "data" or not teacher:
             limit = config.rollout.max_new_tokens
             return [from_data(key, task.train[row], task.chat, limit) for key, row in rows.items()]

@@ -45,6 +45,11 @@ class Sampler:
     def busy(self) -> bool:
         return bool(self._running)
 
+    @property
+    def requests(self) -> int:
+        """How many episodes wait for the engine."""
+        return len(self._generating) + len(self._waiting)
+
     def start(
         self, group_id: str, prompt: Prompt, size: int, replay_log: ReplayLog | None = None
     ) -> Group:

@@ -56,7 +56,7 @@ class RequestQueue:
     def __init__(
         self, servers: Sequence[Server], run_id: str, limit: int, loop: asyncio.AbstractEventLoop
     ) -> None:
-        self._servers, self._run_id, self._loop = servers, run_id, loop
+        self._servers, self._run_id, self._loop, self.limit = servers, run_id, loop, limit
         self._waiting: asyncio.PriorityQueue[tuple[Any, str, Request]] = asyncio.PriorityQueue()
         self._done: SimpleQueue[Completion | Exception] = SimpleQueue()
         self._homes: dict[str, Server] = {}  # A group stays where its prompt is cached.

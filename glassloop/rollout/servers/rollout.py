@@ -31,6 +31,7 @@ class ServerRollout(Rollout):
         self._servers = servers
         self._probes: list[Probe] = []
         self._stats: dict[str, Any] = {}
+        self._slowest = 0  # the most steps that a group has taken
         super().__init__(config, task, servers, teacher, check_signals)
 
     def next_batch(self, step: int, clock: Clock) -> list[Group]:
@@ -57,13 +58,16 @@ class ServerRollout(Rollout):
         return super().stats() | self._stats
 
     def _spare_groups(self, step: int) -> int:
-        """Run further ahead after a wait, and less far when finished groups pile up and age."""
-        settings, scheduler = self._config.rollout, self.scheduler
-        batch, ready = settings.prompts_per_step, scheduler.count_ended()
-        change = batch if ready < batch else min(0, batch + batch // 2 - ready)
-        room = min(settings.spare_groups, batch * len(scheduler.later_steps))
-        return min(max(len(scheduler.open) + change, batch), room)
+        """Replace the groups that this step takes, unless finished ones pile up and age."""
+        batch, scheduler = self._config.rollout.prompts_per_step, self.scheduler
+        surplus = max(0, scheduler.count_ended() - 2 * batch)
+        ages = [step - group.first_version for group in scheduler.open.values() if not group.ended]
+        self._slowest = max([self._slowest, *ages])
+        # The last step waits for every group, so these start as early as a slow one needs to.
+        if self._config.train.steps - step <= self._slowest:
+            return scheduler.room
+        return min(max(len(scheduler.open) - surplus, batch), scheduler.room)
 
     def _new_scheduler(self, validation: bool = False) -> BackgroundScheduler:
         parts = self._config, self._task, self._servers, self._check_signals, self._teacher
-        return BackgroundScheduler(*parts, validation)
+        return BackgroundScheduler(*parts, self._take_rows, validation)

@@ -28,8 +28,10 @@ class BackgroundScheduler(GroupScheduler):
         servers: ServerPool,
         check_signals: Callable[[], None],
         teacher: SamplingTeacher | None,
+        take_rows: Callable[[int], dict[str, int]],
         validation: bool,
     ) -> None:
+        self._take_rows = take_rows
         self._servers, self._queue = servers, servers.new_queue(validation)
         super().__init__(config, task, self._queue, check_signals, teacher, validation)
         self.step = 1  # the one that is collecting
@@ -38,6 +40,12 @@ class BackgroundScheduler(GroupScheduler):
         self._lock, self._closed = threading.Lock(), threading.Event()  # The lock is the sampler's.
         self._thread = threading.Thread(target=self._play, name="episodes", daemon=True)
         self._thread.start()
+
+    @property
+    def room(self) -> int:
+        """The most groups that may be left open for later steps."""
+        settings = self._config.rollout
+        return min(settings.spare_groups, settings.prompts_per_step * len(self.later_steps))
 
     def collect(
         self, new: Mapping[str, int], count: int, version: int, clock: Clock
@@ -70,6 +78,17 @@ class BackgroundScheduler(GroupScheduler):
             if len(ended) == count and self._can_wait(set(ended)):
                 return ended
             self._exchange(lambda: self._newly_ended(MEET_S))
+            self._start_more_if_idle(count + self.room - len(self.open))
+
+    def _start_more_if_idle(self, allowed: int) -> None:
+        """If the servers wait while the trainer does, more groups must be under way at one time."""
+        if allowed <= 0:
+            return
+        with self._lock:
+            has_work = self._sampler.requests >= self._queue.limit / 2
+        if not all(self._cluster.gather(has_work)):
+            new = self._take_rows(min(allowed, self._cluster.size))
+            self._cluster.gather_or_raise(lambda: self._start(new, self.step - 1))
 
     def _can_wait(self, chosen: set[str]) -> bool:
         """Whether later steps have room for all other groups before any of them is too old."""

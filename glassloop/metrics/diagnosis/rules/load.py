@@ -18,13 +18,15 @@ _WAITS = {
     ),
     "trainer": (
         "The trainer trains more slowly than the servers sample.",
-        "Move devices from the servers to the trainer.",
+        "Move devices from the servers to the trainer. To train faster, raise "
+        "train.micro_batch_tokens if memory allows.",
     ),
     "both": (
         "Too few groups may start ahead, so both sides wait for each other, or for slow responses, "
         "tools or rewards.",
         "Raise rollout.max_staleness, and rollout.spare_prompts if it is set. To stay on-policy, "
-        "remove rollout.servers, so that every device does both jobs.",
+        "remove rollout.servers, so that every device does both jobs. Give any slow tool or reward "
+        "a time limit.",
     ),
 }
 
@@ -149,7 +151,7 @@ def device_split(history: History) -> Iterator[Finding]:
     )
     kind = "servers" if trainer.median > servers.median else "trainer"
     kind = "both" if min(trainer.median, servers.median) >= 0.2 else kind
-    on_policy = kind == "both" and not history["staleness"][-10:].mean
+    on_policy = kind == "both" and not any(history["staleness"][-10:].values)
     evidence = {trainer.key: trainer.median, servers.key: servers.median}
     severity: Severity = "info" if on_policy else "warning"
     yield Finding(severity, summary, *_WAITS[kind], evidence, kind, began=trainer.steps[0])
