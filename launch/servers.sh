@@ -4,6 +4,7 @@
 #   SERVER_PORT   the first server's port; the others count up from it (default: 8100)
 #   SERVER_ARGS   further arguments for vLLM
 #   SERVER_LOGS   the folder for their output (default: a new temporary one)
+#   SERVER_WAIT_S the seconds that they get to start (default: 1800)
 #   SERVER_HOSTS  with several nodes, their names in order; each node's servers listen on its name
 
 # launch TORCHRUN_ARGUMENTS... -- TRAIN_ARGUMENTS...
@@ -36,7 +37,7 @@ launch() {
     trap 'exit 130' INT
     trap 'exit 143' TERM
     for ((number = 0; number < SERVERS; number++)); do
-        ! answer "http://${hosts[${NODE:-0}]}:$((port + number))" ||
+        ! answer "http://${hosts[${NODE:-0}]}:$((port + number))" >/dev/null ||
             fail "A server already uses port $((port + number)). Stop it, or set SERVER_PORT."
         # In a session of its own, a server outlasts the Ctrl-C that makes the trainer save.
         CUDA_VISIBLE_DEVICES="$(joined "${gpus[@]:kept + number * each:each}")" setsid \
@@ -47,7 +48,11 @@ launch() {
         servers+=($!)
         for host in "${hosts[@]}"; do urls+=("http://$host:$((port + number))"); done
     done
-    until answer "${urls[@]}"; do
+    # The trainer reaches the servers directly, so that no proxy sees their key.
+    export no_proxy="$(joined "${hosts[@]}"),${no_proxy:-${NO_PROXY:-}}"
+    local silent
+    until silent="$(answer "${urls[@]}")"; do
+        ((SECONDS < ${SERVER_WAIT_S:-1800})) || fail "The server $silent does not answer."
         for number in "${!servers[@]}"; do
             kill -0 "${servers[number]}" 2>/dev/null && continue
             tail -n 20 "$logs/node${NODE:-0}_server$number.log" >&2
@@ -60,20 +65,24 @@ launch() {
     setsid "${torchrun[@]}" "${RANKS:-$((kept > 0 ? kept : 1))}" -m glassloop train "$@" \
         "rollout.servers=[$(joined "${urls[@]}")]" &
     local trainer=$! status=0
-    trap 'kill -INT $trainer' INT
-    trap 'kill $trainer' TERM HUP
+    trap 'kill $trainer' INT TERM HUP
     # A signal ends `wait` early, while the trainer is still saving.
     while kill -0 $trainer 2>/dev/null; do wait $trainer || true; done
     wait $trainer || status=$?
     exit $status
 }
 
+# Fails, and prints the URL, if one of these servers does not answer.
 answer() {
-    python - "$@" 2>/dev/null <<'PYTHON'
+    python - "$@" <<'PYTHON'
 import sys, urllib.request
 direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 for url in sys.argv[1:]:
-    direct.open(url + "/health", timeout=5)
+    try:
+        direct.open(url + "/health", timeout=5)
+    except OSError:
+        print(url)
+        sys.exit(1)
 PYTHON
 }
 

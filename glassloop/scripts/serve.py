@@ -86,7 +86,7 @@ def _rollout_arguments(args: Namespace, on_gpu: bool) -> list[str]:
         "config-format": "hf",
         "load-format": "hf",
         "max-model-len": "auto",  # the model's own, or what the cache has room for
-        "weight-transfer-config": json.dumps({"backend": "nccl" if on_gpu else "gloo"}),
+        "weight-transfer-config": json.dumps({"backend": "checked_nccl" if on_gpu else "gloo"}),
         "worker-extension-cls": f"{_SERVING}.worker.Extension",
         "scheduler-cls": "glassloop.rollout.engines.vllm_rounds.make_scheduler",
         "middleware": f"{_SERVING}.lease.Lease",

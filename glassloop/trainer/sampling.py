@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -22,6 +23,7 @@ from glassloop.rollout.servers.rollout import ServerRollout
 from glassloop.rollout.task import Task
 from glassloop.trainer.model.logprob_model import compute_dtype, load_model
 from glassloop.trainer.model.policy import Policy
+from glassloop.trainer.preflight import Preflight
 
 
 def check_rollout_servers(config: Config, task: Task, resuming: bool) -> None:
@@ -43,13 +45,14 @@ def start_engine(config: Config, task: Task, folder: Path) -> Engine:
     return TransformersEngine(model, task.chat.tokenizer, cluster.device, config.rollout.carry_over)
 
 
-def checked_first_sync(engine: Engine, task: Task, name: str) -> Callable[[Policy], None]:
+def checked_first_sync(engine: Engine, checked: Preflight) -> Callable[[Policy], None]:
     """Return a function that gives the engine the model's own weights, which must change nothing.
 
     An engine that rearranges weights as it loads them accepts a sync, and then samples nonsense.
     """
     if isinstance(engine, ServerPool):
-        return engine.start
+        return partial(engine.start, resuming=bool(checked.start.checkpoint))
+    task, name = checked.task, checked.engine
     as_loaded = _fingerprint(engine, task)
 
     def first_sync(policy: Policy) -> None:

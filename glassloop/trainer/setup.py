@@ -119,7 +119,7 @@ def started(checked: Preflight) -> Iterator[tuple[Config, Path, Engine]]:
 def load_models(config: Config, checked: Preflight, engine: Engine) -> Updater:
     """The engine has started before these load, since it sizes its cache by the free memory."""
     cluster, task, start = join_cluster(), checked.task, checked.start
-    first_sync = checked_first_sync(engine, task, checked.engine)
+    first_sync = checked_first_sync(engine, checked)
     if config.rollout.sleep:
         engine.sleep()
     # The teacher comes first, since it is whole on the device until it is sharded or offloaded.

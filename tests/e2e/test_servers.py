@@ -176,6 +176,10 @@ def test_slow_tools_make_no_token_too_old_and_lose_no_group(task, models, tmp_pa
     samples = assert_each_token_is_its_versions(run, models(), 8)
     assert max(s["step"] - 1 - min(s["policy_version"]) for s in samples) == bound
     assert_each_step_and_row_once(run, 8, 2)
+    if bound > 1:  # The groups that the checkpoint holds are too old for a lower bound.
+        again = f"run.resume={run}/checkpoints/step_000003", "train.steps=6", "data.eval=null"
+        lower = train(task, tmp_path / "lower", settings, sizes, *again, "rollout.max_staleness=2")
+        assert max(read_steps(lower)[step]["rollout/staleness/max"] for step in (4, 5, 6)) <= 2
     order = [int(sample["instance_id"]) for sample in samples]
     assert order != sorted(order)  # Quick groups have overtaken slow ones.
 
@@ -219,6 +223,17 @@ def test_an_unsuitable_server_is_refused(task, models, servers, tmp_path, capfd,
     setting = setting.format(**names, first=servers[0].url, closed=free_port())
     assert main(command(task, tmp_path / "run", setting)) == 2
     assert message in capfd.readouterr().err and not (tmp_path / "run/metrics.jsonl").exists()
+
+
+def test_a_transfer_that_leaves_out_a_tensor_is_refused(task, servers, tmp_path, monkeypatch):
+    send = transfer.Transfer.send
+
+    def send_less_to_one(self, bucket):
+        return send(self, dict(list(bucket.items())[self.server.url == servers[1].url :]))
+
+    monkeypatch.setattr(transfer.Transfer, "send", send_less_to_one)
+    with pytest.raises(glassloop.UserError, match=f"weights. {servers[1].url}: .*tensors stale"):
+        train(task, tmp_path / "run")
 
 
 def test_a_server_listens_on_loopback_and_serves_one_run(task, servers, tmp_path, after_sync):

@@ -62,6 +62,11 @@ class Server:
                 content = await answer.read()
         except TimeoutError:
             raise ServerHangs(f"no answer in {self.timeout_s:g} s") from None
+        except asyncio.CancelledError:
+            if (task := asyncio.current_task()) and task.cancelling():
+                raise
+            # Closing a session cancels its name lookups, and with them the requests that wait.
+            raise ServerFault("the connection was closed") from None
         except (aiohttp.ClientError, OSError, ValueError) as error:
             raise ServerFault(f"{type(error).__name__}: {error}") from None
         if answer.status != 200:

@@ -21,7 +21,7 @@ from glassloop.errors import Halt, UserError
 from glassloop.rollout.engines.base import Completion, Request
 from glassloop.rollout.engines.scores import SCORES_PATH, decode_scores
 from glassloop.rollout.engines.vllm_engine import as_stored
-from glassloop.rollout.servers.checks import START_TIMEOUT_S, Needs, holder_name
+from glassloop.rollout.servers.checks import Needs, holder_name
 from glassloop.rollout.servers.connection import Server, ServerFault
 from glassloop.rollout.servers.probes import FINGERPRINT, Probe, request_body
 from glassloop.rollout.servers.protocol import Info
@@ -57,7 +57,8 @@ class ServerPool:
         self._servers = [Server(url, self._run_id, timeout) for url in self._settings.servers]
         own = self._servers if cluster.rank == 0 else []
         self._transfers = [Transfer(server, cluster.device) for server in own]
-        self._refused: dict[Server, str] = {}  # those that answer but do not suit, and why
+        self._started = False
+        self._refused: set[Server] = set()  # those that answer but do not suit
         self._infos: dict[Server, Info] = {}  # as of the last `stats`
         self._probe_gaps: Future[list[float]] | None = None
         self._loop = asyncio.new_event_loop()
@@ -66,25 +67,31 @@ class ServerPool:
         for server in self._servers:
             self._begin(server.watch())
 
-    def start(self, policy: Policy) -> None:
+    def start(self, policy: Policy, resuming: bool) -> None:
         """Claim the servers. `policy` must still have the weights that they were started with."""
         self._policy, self._fingerprint = policy, policy.logprobs_of([FINGERPRINT])
         self.sync(policy.model, policy.weights())
         self.start_probes([FINGERPRINT])
 
         def check() -> None:
-            for server, problem in self._refused.items():
-                raise UserError(f"The rollout server {server.url} is refused: {problem}")
-            if self._transfers and not self._live():
-                raise UserError(f"No rollout server takes the weights. {self._problems()}")
-            if not (self._probe_gap() or 0) < SAME_WEIGHTS[self._needs.dtype]:
+            for server in self._refused:
+                raise UserError(f"The rollout server {server.url} is refused: {server.problem}.")
+            if len(self._live()) < (1 if resuming else len(self._servers)):
+                raise UserError(
+                    f"A rollout server does not take the weights. {self._problems()}\nIt must be "
+                    "able to connect to the first rank on any port. Its own output may say more."
+                )
+            if (gap := self._probe_gap()) is None:
+                raise UserError("The rollout servers cannot score tokens. Their output says why.")
+            if not gap < SAME_WEIGHTS[self._needs.dtype]:
                 raise UserError(
                     "Copying this model's own weights into a rollout server changes its output, so "
                     "it cannot follow training. vLLM does this where it repacks or quantises "
                     "weights, as with experts on a CPU. Remove any quantisation."
                 )
 
-        self._cluster.gather_or_raise(check)
+        self._cluster.gather_or_raise(check if self._transfers else list)
+        self._started = True
 
     def new_queue(self, validation: bool = False) -> RequestQueue:
         settings, cluster = self._settings, self._cluster
@@ -117,7 +124,7 @@ class ServerPool:
 
     def sync(self, model: Any, weights: Iterable[tuple[str, Any]]) -> None:
         """Send the weights to each server that answers. One that fails is given up."""
-        targets = self._on_each([t for t in self._transfers if t.server.answers], self._join)
+        targets = self._on_each([t for t in self._transfers if t.is_due], self._join)
         targets = self._on_each(targets, Transfer.start)
         for bucket in in_buckets(as_stored(model, weights)) if targets else ():
             targets = self._on_each(targets, partial(Transfer.send, bucket=bucket))
@@ -133,7 +140,7 @@ class ServerPool:
             return
         self._cluster.gather_or_raise(check_signals)  # A job's signal ends its servers too.
         if self._settings.sync_weights:
-            self._on_each(self._transfers, _ask_once_more)
+            self._on_each(self._transfers, Transfer.ask_once_more)
             self.sync(self._policy.model, self._policy.weights())
 
         def check() -> None:
@@ -195,19 +202,16 @@ class ServerPool:
         if not (problem or gap < SAME_WEIGHTS[self._needs.dtype]):
             problem = self._needs.another_model(info, "It has the same shape, but other weights.")
         if problem:
-            if self._infos and self._refused.get(server) != problem:
-                log.warning(f"The rollout server {server.url} is refused: {problem}")
-            self._refused[server] = problem
+            self._refused.add(server)
             raise ServerFault(problem.rstrip("."))
         await transfer.claim(self._holder, info.workers)
-        if server.problem:
-            log.info(f"The rollout server {server.url} is back, and gets the current weights.")
-        self._refused.pop(server, None)
         self._infos[server] = info
 
     async def _sample_only_on(self, urls: list[str]) -> None:
         for server in self._servers:
             if server.url in urls:
+                if self._started and not server.live:
+                    log.info(f"The rollout server {server.url} is back, with the current weights.")
                 server.live = server.answers = True
             elif server.live:
                 await server.give_up("it did not take the new weights")
@@ -221,7 +225,10 @@ class ServerPool:
             try:
                 await act(transfer)
             except ServerFault as fault:
-                await transfer.server.give_up(str(fault))
+                server = transfer.server
+                if self._started and not server.live and str(fault) != server.problem:
+                    log.warning(f"The rollout server {server.url} cannot be used: {fault}.")
+                await server.give_up(str(fault))
                 await transfer.close_link()
                 return None
             return transfer
@@ -230,7 +237,8 @@ class ServerPool:
 
     def _probe_gap(self) -> float | None:
         gaps, self._probe_gaps = self._probe_gaps, None
-        return max(gaps.result(), default=None) if gaps else None
+        found = gaps.result() if gaps else []
+        return float(np.max(found)) if found else None
 
     def _begin(self, work: Coroutine[Any, Any, T]) -> Future[T]:
         return asyncio.run_coroutine_threadsafe(work, self._loop)
@@ -239,7 +247,8 @@ class ServerPool:
         return [server for server in self._servers if server.live]
 
     def _problems(self) -> str:
-        return " ".join(f"{s.url}: {s.problem or 'it does not answer'}." for s in self._servers)
+        lost = [server for server in self._servers if not server.live]
+        return " ".join(f"{s.url}: {s.problem or 'it does not answer'}." for s in lost)
 
 
 async def _answers(calls: Iterable[Awaitable[T]]) -> list[T]:
@@ -251,9 +260,3 @@ async def _answers(calls: Iterable[Awaitable[T]]) -> list[T]:
         return []
 
     return [result for own in await asyncio.gather(*map(attempt, calls)) for result in own]
-
-
-async def _ask_once_more(transfer: Transfer) -> None:
-    with suppress(TimeoutError):
-        server = transfer.server
-        await asyncio.wait_for(server.ask_info(), min(server.timeout_s, START_TIMEOUT_S))

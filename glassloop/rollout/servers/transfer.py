@@ -2,6 +2,7 @@
 
 import asyncio
 import threading
+import time
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
 from contextlib import suppress
@@ -10,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from glassloop.rollout.servers.checks import START_TIMEOUT_S
 from glassloop.rollout.servers.connection import Server, ServerFault
 from glassloop.rollout.servers.links import Link
 from glassloop.rollout.servers.protocol import CLAIM_PATH, RELEASE_PATH
@@ -34,10 +36,25 @@ class Transfer:
     def __init__(self, server: Server, device: torch.device) -> None:
         self.server, self._device = server, device
         self._link: Link | None = None
+        self._claims = 0  # those since its last whole transfer
+        self._not_before = 0.0
+
+    @property
+    def is_due(self) -> bool:
+        """A failing transfer holds up the run, so such a server is tried less and less often."""
+        return self.server.answers and time.monotonic() >= self._not_before
+
+    async def ask_once_more(self) -> None:
+        """No server is left, so this one's turn comes at once if it answers."""
+        self._not_before = 0.0
+        with suppress(TimeoutError, ServerFault):
+            await asyncio.wait_for(self.server.ask_info(), START_TIMEOUT_S)
 
     async def claim(self, holder: str, workers: int) -> None:
         """The server drops all that it was doing, and stays paused until `finish`."""
         server = self.server
+        self._claims += 1
+        self._not_before = time.monotonic() + server.timeout_s * 2**self._claims
         await self.close_link()
         await server.call(CLAIM_PATH, {"holder": holder})
         try:
@@ -68,6 +85,7 @@ class Transfer:
     async def finish(self, label: str) -> None:
         await self.server.call("/finish_weight_update", {"weight_version": label})
         await self.server.call("/resume", {})
+        self._claims, self._not_before = 0, 0.0
 
     async def release(self) -> None:
         if self.server.live:

@@ -154,6 +154,11 @@ class Checkpointer:
         rollout.order.position = self.state.data_position
         rollout.order.returned = list(self.state.carried)
         rollout.version = self.state.step if self._config.rollout.sync_weights else 0
-        # If the settings now leave no room for these groups, their rows are sampled afresh.
-        if len(stored) <= self._config.rollout.spare_groups:
+        # If the settings now leave no room or time for these groups, their rows are sampled afresh.
+        settings = self._config.rollout
+        ages = [
+            self.state.step + place // settings.prompts_per_step - group["version"]
+            for place, group in enumerate(stored)
+        ]
+        if len(stored) <= settings.spare_groups and max(ages, default=0) <= settings.max_staleness:
             rollout.scheduler.restore(stored, rollout.order.take(len(stored)))

@@ -48,7 +48,7 @@ def truncation(history: History) -> Iterator[Finding]:
     is_plain = seen.mean >= 0.95 or (seen.mean >= 0.5 and not both)
     if len(seen) < history.lasting(3) and not is_plain:
         return
-    cut_accuracy = both / sum(seen.values)
+    cut_accuracy = both / (sum(seen.values) or 1)
     if not history.learns_from_rewards:
         kind = "distilled"
     elif len(share) >= 2 * len(seen) and share[: max(len(seen), 10)].mean < seen.mean / 3:
