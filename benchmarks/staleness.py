@@ -39,14 +39,22 @@ def main() -> None:
     parser.add_argument("recipe", nargs="?", default="quickstart")
     parser.add_argument("overrides", nargs="*", metavar="key=value")
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
+    parser.add_argument("--only", choices=["colocated", "server"])
     args = parser.parse_args()
     settings = [args.recipe, "train.eval_every=4", *args.overrides]
-    with served(load_config(args.recipe, args.overrides).model.name, "--rollout", core=1) as url:
-        remote = [train([*settings, f"rollout.servers={url}"], seed, 0) for seed in args.seeds]
-    steps, colocated = cells([train(settings, seed, None) for seed in args.seeds])
+    runs = {}
+    if args.only != "server":
+        runs["Colocated"] = [train(settings, seed, None) for seed in args.seeds]
+    if args.only != "colocated":
+        model = load_config(args.recipe, args.overrides).model.name
+        with served(model, "--rollout", core=1) as url:
+            settings.append(f"rollout.servers={url}")
+            runs["A server"] = [train(settings, seed, 0) for seed in args.seeds]
+    steps = cells(next(iter(runs.values())))[0]
     columns = ["Sampling", *(f"Step {step}" for step in steps), "Mean staleness", "Step, s"]
     print(f"| {' | '.join(columns)} |\n|{'---|' * len(columns)}")
-    print(f"| Colocated | {colocated} |\n| A server | {cells(remote)[1]} |")
+    for name, own in runs.items():
+        print(f"| {name} | {cells(own)[1]} |")
 
 
 if __name__ == "__main__":

@@ -72,12 +72,12 @@ class _PackedLinear:
 
             self._packed = partial(ops.onednn_mm, ops.create_onednn_mm(weight.t(), 32))
             if self._frees_weight:
-                weight.untyped_storage().resize_(0)
+                weight.data = weight.new_full((), torch.nan).expand(weight.shape)
         return self._packed(x, bias)
 
     def unpack(self, weight: Tensor) -> None:
         if self._packed and self._frees_weight:
-            weight.untyped_storage().resize_(weight.nbytes)
+            weight.data = weight.data.contiguous()
         self._packed = None
 
 

@@ -1,6 +1,8 @@
 """Plays and grades episodes on a second thread, so that they go on while the trainer trains."""
 
+import math
 import threading
+import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from queue import Empty, SimpleQueue
@@ -15,6 +17,7 @@ from glassloop.rollout.task import Task
 from glassloop.trajectory import Group
 
 POLL_S = 0.005  # The thread looks this often for answers from servers and environments.
+PATIENCE = 1.5  # A step waits so many times as long as it must, to keep new groups in order.
 MEET_S = 0.05  # While they wait, the ranks say at least this often which groups have ended.
 
 
@@ -72,11 +75,20 @@ class BackgroundScheduler(GroupScheduler):
             super()._open(key, group, so_far)
 
     def _sample_until(self, count: int, too_old: int) -> list[str]:
+        started, deadline = time.monotonic(), math.inf
         while True:
             self._servers.require_one(self._check_signals)
             ended = [key for key, group in self.open.items() if group.ended][:count]
-            if len(ended) == count and self._can_wait(set(ended)):
+            if ended == list(self.open)[:count]:
                 return ended
+            if len(ended) == count and self._can_wait(others := self._all_but(ended)):
+                if others[0].first_version < self.step - 1:
+                    return ended
+                # Of groups that started together, the first to end are the short ones. A batch of
+                # those alone learns less, so the step waits a little longer for its own.
+                deadline = min(deadline, started + (time.monotonic() - started) * PATIENCE)
+                if self._cluster.gather(time.monotonic() > deadline)[0]:
+                    return ended
             self._exchange(lambda: self._newly_ended(MEET_S))
             self._start_more_if_idle(count + self.room - len(self.open))
 
@@ -90,12 +102,13 @@ class BackgroundScheduler(GroupScheduler):
             new = self._take_rows(min(allowed, self._cluster.size))
             self._cluster.gather_or_raise(lambda: self._start(new, self.step - 1))
 
-    def _can_wait(self, chosen: set[str]) -> bool:
-        """Whether later steps have room for all other groups before any of them is too old."""
-        if chosen == set(list(self.open)[: len(chosen)]):  # No choice is better than the oldest.
-            return True
+    def _all_but(self, keys: list[str]) -> list[OpenGroup]:
+        chosen = set(keys)
+        return [group for key, group in self.open.items() if key not in chosen]
+
+    def _can_wait(self, others: list[OpenGroup]) -> bool:
+        """Whether later steps have room for these groups before any of them is too old."""
         settings = self._config.rollout
-        others = [group for key, group in self.open.items() if key not in chosen]
         places = (step for step in self.later_steps for _ in range(settings.prompts_per_step))
         return all(
             step - 1 - group.first_version <= settings.max_staleness
