@@ -9,6 +9,9 @@ from support.gpus import count_gpus, need_cpu_vllm
 
 # Two threads are several times slower than one when another process is busy.
 os.environ["OMP_NUM_THREADS"] = "1"
+# Otherwise gloo's thread pre-empts the one whose lock it needs, and spins. With more processes than
+# cores, that makes each collective operation three times as slow. Child processes inherit this.
+os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 # Most tests compare against float32 and float64 on the CPU, wherever they run. Those marked `gpu`
 # start processes that see the cards again. The variable reaches xdist's workers too.
 os.environ.setdefault("TESTS_VISIBLE_DEVICES", os.getenv("CUDA_VISIBLE_DEVICES", "all"))

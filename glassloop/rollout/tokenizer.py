@@ -101,9 +101,12 @@ class ChatTokenizer:
         if ids and sizes[0] > 0:
             sizes[0] = len(self.decode(ids[:1]))  # some tokenizers drop a text's first space
         pending: list[int] = []
-        for i in np.flatnonzero(sizes < 0).tolist():
+        shown = np.flatnonzero(sizes)  # An unknown id adds nothing, even inside a character.
+        partial = np.append(sizes[shown] < 0, False)
+        for place in np.flatnonzero(partial).tolist():
+            i = int(shown[place])
             text = self.decode([*pending, ids[i]])
-            goes_on = text.endswith("\ufffd") and i + 1 < len(ids) and sizes[i + 1] < 0
+            goes_on = text.endswith("\ufffd") and partial[place + 1]
             sizes[i], pending = (0, [*pending, ids[i]]) if goes_on else (len(text), [])
         return sizes.cumsum() - sizes
 

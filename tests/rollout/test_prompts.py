@@ -4,7 +4,7 @@ import json
 from itertools import pairwise
 
 import pytest
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 from support.tiny import BOS, END, EOS, TEMPLATE, configure, make_tokenizer
 from tokenizers import Tokenizer
@@ -106,6 +106,7 @@ def test_offsets_cut_the_text_into_its_tokens(models):
 
 
 @given(st.lists(st.integers(0, 300), min_size=1, max_size=12))
+@example(ids=[126, 259, 94])
 def test_offsets_survive_broken_characters_and_unknown_ids(models, ids):
     chat = open_chat(models())
     ids = [*ids, *chat.tokenizer.encode("z")[1:]]

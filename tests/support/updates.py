@@ -52,11 +52,16 @@ def update(student, groups, step=1):
     stats = student.updater.update(groups, step, Clock(student.cluster))
     if student.teacher:
         student.teacher.after_step(student.model, stats["grad_norm"] is not None)
-    trajectories = [t for group in groups for t in group.trajectories]
-    reported = student.cluster.gather([t.tokens for t in trajectories])[0]
-    for trajectory, tokens in zip(trajectories, reported, strict=True):
-        trajectory.tokens = tokens  # Every rank checks what the first one would report.
+    share_tokens(student.cluster, groups)
     return stats
+
+
+def share_tokens(cluster, groups):
+    """Every rank then checks what the first one would report."""
+    trajectories = [t for group in groups for t in group.trajectories]
+    reported = cluster.gather([t.tokens for t in trajectories])[0]
+    for trajectory, tokens in zip(trajectories, reported, strict=True):
+        trajectory.tokens = tokens
 
 
 def flat(tensors):

@@ -88,7 +88,7 @@ class Transfer:
         self._claims, self._not_before = 0, 0.0
 
     async def release(self) -> None:
-        if self.server.live:
+        if self.server.live or self._claims:
             with suppress(ServerFault, TimeoutError):
                 await asyncio.wait_for(self.server.call(RELEASE_PATH, {}), 2)
         await self.close_link()

@@ -131,6 +131,9 @@ def test_attention_has_no_mask_over_a_group_or_a_long_response():
         torch.zeros(1, 1, packed.input_ids.numel(), 4),
     )
     assert layout.attend(x, x, x, 1.0, None, None).shape == (1, x.shape[2], 1, 4)
+    assert not layout._masks
+    # A window that covers everything takes the way that a GPU's SDPA does.
+    assert layout.attend(x, x, x, 1.0, 10_000, None).shape == (1, x.shape[2], 1, 4)
     assert [mask.shape for mask in layout._masks.values()] == [(10, 30)]
 
 

@@ -13,6 +13,7 @@ from support.updates import (
     first_gradient,
     flat,
     masters,
+    share_tokens,
     stages,
     start,
     update,
@@ -186,6 +187,7 @@ def test_each_column_matches_float64(cluster, models):
     policy, plain = taught_by(cluster, models, "teacher", *settings)
     groups = make_groups(ADVANTAGES)
     compare_with_teacher(policy, policy.teacher, groups)
+    share_tokens(cluster, groups)
     for group, t in samples(groups):
         student, teacher = (side.detach() for side in plain.distributions(group, t))
         for i, token in enumerate(t.response_ids):
@@ -244,6 +246,7 @@ def test_the_average_keeps_small_steps_in_bfloat16(cluster, models, stage):
     for group, t in samples(groups):
         t.hint = Hint(group.prompt_ids, False, False)
     compare_with_teacher(policy, policy.teacher, groups)
+    share_tokens(cluster, groups)
     first = open_model(models(), torch.bfloat16)
     gap, moved = 0, 0
     for group, t in samples(groups):

@@ -103,7 +103,7 @@ def imbalance(history: History) -> Iterator[Finding]:
         return
     summary = f"The fullest rank trains on {ratio:.2f} times the mean's tokens"
     lost = None
-    if history["update_s"] and history.latest("step_s"):
+    if history["update_s"] and history["step_s"] and history["step_s"][-5:].mean > 0:
         passes = sum(recent(history, "update_s", "old_s", steps=5).values())
         lost = passes * (1 - 1 / ratio) / history["step_s"][-5:].mean
         summary += f", which costs about {lost:.0%} of a step"
