@@ -44,16 +44,25 @@ def run(args: Namespace) -> None:
         raise UserError(f"vLLM is not installed. {fix_for('vllm')}")
     import torch
 
+    from glassloop.trainer.model.logprob_model import compute_dtype
+
     on_gpu = torch.cuda.is_available()
     command = ["--model", args.model, "--host", args.host, "--port", str(args.port)]
-    command += ["--max-logprobs", str(args.top_k), "--dtype", args.dtype]
+    dtype = args.dtype  # A teacher on a GPU keeps its own, unless one is given.
+    if args.rollout or not on_gpu:
+        model = ModelConfig(name=args.model, dtype=dtype)
+        device = torch.device("cuda" if on_gpu else "cpu")
+        dtype = str(compute_dtype(model, device)).removeprefix("torch.")
+    if dtype == "float32":  # Triton's products would otherwise keep only 10 bits.
+        os.environ.setdefault("TRITON_F32_DEFAULT", "ieee")
+    command += ["--max-logprobs", str(args.top_k), "--dtype", dtype]
     command += ["--generation-config", "vllm", "--language-model-only"]
     os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
     if not on_gpu:  # Use the training engine's CPU settings.
         os.environ.setdefault("TORCHDYNAMO_DISABLE", "1")
         # Otherwise even a single worker gets a process of its own, which each round must wake.
         os.environ.setdefault("VLLM_ENABLE_V1_MULTIPROCESSING", "0")
-        command += ["--dtype", "float32"] if args.dtype == "auto" else []
+        os.environ.setdefault("VLLM_CPU_OMP_THREADS_BIND", "nobind")  # or each wants a NUMA node
         command += ["--enforce-eager", "--no-enable-chunked-prefill"]
         command += ["--kv-cache-memory-bytes", str(1 << 30)]
     if args.rollout:
@@ -64,10 +73,7 @@ def run(args: Namespace) -> None:
 
 
 def _rollout_arguments(args: Namespace, on_gpu: bool) -> list[str]:
-    import torch
-
     from glassloop.rollout.engines.vllm_cpu import CPU_BLOCK
-    from glassloop.trainer.model.logprob_model import compute_dtype
 
     if args.host == "0.0.0.0" or not LOCAL_URL.match(f"http://{args.host}"):
         print(
@@ -76,12 +82,7 @@ def _rollout_arguments(args: Namespace, on_gpu: bool) -> list[str]:
             file=sys.stderr,
         )
     os.environ["VLLM_SERVER_DEV_MODE"] = "1"  # This turns on the routes for a weight sync.
-    model = ModelConfig(name=args.model, dtype=args.dtype)
-    dtype = compute_dtype(model, torch.device("cuda" if on_gpu else "cpu"))
-    if dtype == torch.float32:  # Triton's products would otherwise keep only 10 bits.
-        os.environ.setdefault("TRITON_F32_DEFAULT", "ieee")
     settings = {
-        "dtype": str(dtype).removeprefix("torch."),
         "logprobs-mode": "processed_logprobs",  # after temperature, as the trainer's are
         "config-format": "hf",
         "load-format": "hf",
