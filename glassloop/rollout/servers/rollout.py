@@ -47,6 +47,8 @@ class ServerRollout(Rollout):
 
     def update_weights(self, model: Any, weights: Weights, version: int, clock: Clock) -> None:
         """Requests pause for the transfer, and go on with the new weights."""
+        with clock("gen"):
+            self.scheduler.let_batch_end(most_s=clock.seconds.get("update_actor", 0) / 2)
         with clock("sync_weights"):
             self._stats = self._servers.stats()
             if self._config.rollout.sync_weights:

@@ -60,6 +60,23 @@ class BackgroundScheduler(GroupScheduler):
         self._exchange(lambda: self._newly_ended(wait_s=0))
         return sum(group.ended for group in self.open.values())
 
+    def let_batch_end(self, most_s: float) -> None:
+        """Wait a little if the servers are busy with the last requests that the next step needs.
+
+        A sync would make them read all those tokens again, and the trainer must wait for them in
+        any case. This raises nothing, since a step cannot halt once it has changed the weights.
+        """
+        deadline, limit = time.monotonic() + most_s, self._queue.limit
+        missing = self._config.rollout.prompts_per_step - sum(g.ended for g in self.open.values())
+        while True:
+            with self._lock:
+                is_busy = limit / 2 <= self._sampler.requests <= limit
+                own = is_busy and time.monotonic() < deadline, self._ended.qsize()
+            busy, ended = zip(*self._cluster.gather(own), strict=True)
+            if not any(busy) or sum(ended) >= missing:
+                return
+            time.sleep(POLL_S)
+
     def snapshot(self) -> dict[str, OpenGroup]:
         with self._lock:
             return super().snapshot()
