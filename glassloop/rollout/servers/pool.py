@@ -259,4 +259,5 @@ async def _answers(calls: Iterable[Awaitable[T]]) -> list[T]:
             return [await call]
         return []
 
-    return [result for own in await asyncio.gather(*map(attempt, calls)) for result in own]
+    attempts = [attempt(asyncio.ensure_future(call)) for call in calls]
+    return [result for own in await asyncio.gather(*attempts) for result in own]
