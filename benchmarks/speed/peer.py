@@ -52,9 +52,8 @@ def _make_vllm_work_on_a_cpu(model: str, longest: int, samples: int) -> None:
     import vllm
     from transformers import AutoConfig
 
-    from glassloop.rollout.engines.vllm_cpu import fuse_kernels, prepare_for_cpu, unpack
+    from glassloop.rollout.engines.vllm_cpu import prepare_for_cpu, unpack
 
-    fuse_kernels()
     args = prepare_for_cpu(AutoConfig.from_pretrained(model), torch.float32, longest, samples)
     del args["enable_chunked_prefill"]  # TRL's requests have no seeds, so it may keep that
     start = vllm.LLM.__init__

@@ -40,7 +40,7 @@ def refuse_recurrent_layers(model_config: Any) -> None:
 
 
 def patch_vllm() -> None:
-    """Replace two of vLLM's private functions."""
+    """Replace some of vLLM's private functions, before it loads a model."""
     from vllm.model_executor.layers import utils
     from vllm.v1.sample import sampler
 
@@ -57,6 +57,7 @@ def patch_vllm() -> None:
     utils.dispatch_cpu_unquantized_gemm = pack_when_needed
     # Nobody reads a sampled token's rank, and compiling its count takes longer than a step.
     sampler.batched_count_greater_than = lambda rows, _: torch.ones(len(rows), dtype=torch.long)
+    _fuse_kernels()
 
 
 class _PackedLinear:
@@ -94,7 +95,7 @@ def unpack(model: Any) -> None:
             linear.unpack(layer.weight)
 
 
-def fuse_kernels() -> None:
+def _fuse_kernels() -> None:
     """Uncompiled, vLLM takes steps that only suit its compiler. This leaves two of them out."""
     from vllm.model_executor.layers.layernorm import RMSNorm
     from vllm.platforms.cpu import CpuPlatform

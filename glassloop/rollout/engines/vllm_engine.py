@@ -100,7 +100,6 @@ class VllmEngine:
             args["enable_sleep_mode"] = config.rollout.sleep
             args |= batch_limits(samples, config.rollout.engine_args)
         else:
-            vllm_cpu.fuse_kernels()
             args |= vllm_cpu.prepare_for_cpu(model_config, dtype, max_len, samples)
         try:
             with _keeping_variables("LD_PRELOAD", "LOCAL_WORLD_SIZE"):

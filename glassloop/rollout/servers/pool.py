@@ -112,8 +112,7 @@ class ServerPool:
         self._own_queue.submit(request)
 
     def poll(self) -> list[Completion]:
-        if not self._live():
-            raise Halt(f"No rollout server is left. {self._problems()}")
+        self._halt_if_none_left()
         return self._own_queue.poll(wait_s=0.05)
 
     def abort(self, ids: list[str]) -> list[Completion]:
@@ -142,12 +141,7 @@ class ServerPool:
         if self._settings.sync_weights:
             self._on_each(self._transfers, Transfer.ask_once_more)
             self.sync(self._policy.model, self._policy.weights())
-
-        def check() -> None:
-            if not self._live():
-                raise Halt(f"No rollout server is left. {self._problems()}")
-
-        self._cluster.gather_or_raise(check)
+        self._cluster.gather_or_raise(self._halt_if_none_left)
 
     def start_probes(self, probes: Sequence[Probe]) -> None:
         """The trainer scores them now, and does not wait for the servers to do so."""
@@ -245,6 +239,10 @@ class ServerPool:
 
     def _live(self) -> list[Server]:
         return [server for server in self._servers if server.live]
+
+    def _halt_if_none_left(self) -> None:
+        if not self._live():
+            raise Halt(f"No rollout server is left. {self._problems()}")
 
     def _problems(self) -> str:
         lost = [server for server in self._servers if not server.live]

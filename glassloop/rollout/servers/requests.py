@@ -47,6 +47,18 @@ def version_label(run_id: str, version: int) -> str:
     return f"{run_id}/{version}"
 
 
+def drain(results: SimpleQueue[Any], wait_s: float) -> list[Any]:
+    """Take all that another thread has queued, waiting only for the first. Raise a queued error."""
+    found: list[Any] = []
+    with suppress(Empty):
+        while True:
+            result = results.get(timeout=0 if found else wait_s)
+            if isinstance(result, Exception):
+                raise result
+            found.append(result)
+    return found
+
+
 class RequestQueue:
     """It has an engine's `submit` and `poll`, and keeps up to `limit` requests on the servers.
 
@@ -67,14 +79,7 @@ class RequestQueue:
         self._loop.call_soon_threadsafe(self._waiting.put_nowait, (age, request.id, request))
 
     def poll(self, wait_s: float = 0) -> list[Completion]:
-        found: list[Completion] = []
-        with suppress(Empty):
-            while True:
-                result = self._done.get(timeout=0 if found else wait_s)
-                if isinstance(result, Exception):
-                    raise result
-                found.append(result)
-        return found
+        return drain(self._done, wait_s)
 
     def close(self) -> None:
         """A server aborts a request whose connection closes."""

@@ -4,20 +4,19 @@ import math
 import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
-from queue import Empty, SimpleQueue
-from typing import Any
+from queue import SimpleQueue
 
 from glassloop.clock import Clock
 from glassloop.configs.schema import Config
 from glassloop.rollout.replay_log import ReplayLog
 from glassloop.rollout.scheduler import GroupScheduler, OpenGroup, SamplingTeacher
 from glassloop.rollout.servers.pool import ServerPool
+from glassloop.rollout.servers.requests import drain
 from glassloop.rollout.task import Task
 from glassloop.trajectory import Group
 
 POLL_S = 0.005  # The thread looks this often for answers from servers and environments.
-PATIENCE = 1.5  # A step waits so many times as long as it must, to keep new groups in order.
+PATIENCE = 1.5  # To keep new groups in order, a step may stretch its wait by this factor.
 MEET_S = 0.05  # While they wait, the ranks say at least this often which groups have ended.
 
 
@@ -137,13 +136,7 @@ class BackgroundScheduler(GroupScheduler):
 
     def _newly_ended(self, wait_s: float) -> list[str]:
         self._check_signals()
-        found: list[Any] = []
-        with suppress(Empty):
-            while True:
-                found.append(self._ended.get(timeout=0 if found else wait_s))
-                if isinstance(found[-1], Exception):
-                    raise found[-1]
-        return found
+        return drain(self._ended, wait_s)
 
     def _play(self) -> None:
         try:

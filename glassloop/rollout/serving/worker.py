@@ -96,5 +96,4 @@ for name, engine in (("gloo", GlooTransferEngine), ("checked_nccl", NCCLWeightTr
     WeightTransferEngineFactory.register_engine(name, refusing_stale_tensors(engine))
 if current_platform.is_cpu():
     vllm_cpu.patch_vllm()
-    vllm_cpu.fuse_kernels()
     vllm_cpu.register_text_loader()

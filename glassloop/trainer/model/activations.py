@@ -29,7 +29,8 @@ def _pack(tensor: Tensor) -> Callable[[], Tensor]:
     whole = tensor if tensor._base is None else tensor._base  # A linear layer saves a view.
     node = whole.grad_fn if tensor.grad_fn else None
     again = _AGAIN.get(node.name()) if node else None
-    # A product saves both factors only if both have a gradient. An operation in place counts up.
+    # A product saves both factors only if both have a gradient. `_version` is above 0 if the tensor
+    # was changed in place, and then its node no longer gives its values.
     is_saved = node and all(source for source, _ in node.next_functions) and not whole._version
     if not (again and is_saved and whole.is_contiguous() and not whole.storage_offset()):
         kept = tensor.detach()  # The tensor itself could be in a cycle with its own node.
