@@ -167,7 +167,7 @@ class ServerPool:
         idle = [(b.idle_s - a.idle_s) / (b.uptime_s - a.uptime_s) for a, b in pairs if b.yours]
         return {
             "live_servers": len(self._live()),
-            "server_wait": float(np.mean(idle)) if idle else None,
+            "server_wait": min(1.0, float(np.mean(idle))) if idle else None,  # Sums round.
             "sync_gap": gap,
         }
 

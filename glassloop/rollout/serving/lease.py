@@ -67,7 +67,7 @@ class Lease:
             workers=config.parallel_config.world_size_across_dp,
             holder=self._current_holder(),
             yours=yours,
-            uptime_s=time.monotonic() - self._started,
+            uptime_s=self._idle_since - self._started,  # at the same instant as `idle_s`
             idle_s=self._idle_s,
         )
 
