@@ -40,5 +40,8 @@ PYTHON
   install --no-warn-conflicts --requirement .venv/vllm-requirements.txt --editable '.[dev]'
 fi
 
+# verifiers brings openai-harmony, which writes the same files as the fork that vLLM needs.
+install --no-deps --force-reinstall oss-harmony
+
 # pip would compile on one core. Some packages ship files that do not compile, which does no harm.
 .venv/bin/python -m compileall -qq -j 0 .venv/lib >/dev/null 2>&1 || true
