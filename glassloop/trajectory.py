@@ -66,9 +66,19 @@ class Opening:
     prefill: str = ""  # the start of the model's first turn, with which `ids` end
 
 
+@dataclass(frozen=True)
+class Segment:
+    """One growing sequence of tokens. An agent that rewrites its history begins another."""
+
+    opening: Opening
+    messages: list[Message]  # those after the opening
+    response: str
+    span: slice  # its part of the episode's arrays, which hold one segment after another
+
+
 @dataclass
 class Exchange:
-    """The conversation between the model and an environment."""
+    """The conversation between the model and an environment or an agent."""
 
     opening: Opening
     messages: list[Message] = field(default_factory=list)  # those after the opening
@@ -77,6 +87,7 @@ class Exchange:
     errors: int = 0
     timeouts: int = 0
     out_of_turns: bool = False
+    segments: list[Segment] = field(default_factory=list)  # only an agent's episode has these
 
 
 @dataclass(frozen=True)
@@ -86,6 +97,7 @@ class Hint:
     prompt_ids: np.ndarray
     has_solution: bool
     has_feedback: bool
+    later_prompts: tuple[np.ndarray, ...] = ()  # for the segments after the first
 
 
 @dataclass
@@ -166,14 +178,25 @@ class Group:
         """An environment may open each episode with another prompt."""
         return trajectory.exchange.opening.ids if trajectory.exchange else self.prompt_ids
 
+    def segments_of(self, trajectory: Trajectory) -> list[tuple[np.ndarray, slice]]:
+        """Each segment's prompt and span. Most episodes are a single segment."""
+        own = trajectory.exchange.segments if trajectory.exchange else []
+        return [(s.opening.ids, s.span) for s in own] or [(self.prompt_of(trajectory), slice(None))]
+
 
 @dataclass(frozen=True, eq=False)
 class Sample:
-    """A trajectory with its prompt, which is what a model is run on."""
+    """A segment of a trajectory with its prompt, which is what a model is run on."""
 
-    index: int  # its position among the step's trajectories
+    index: int  # its position among the step's segments
     group_id: str
     prompt_ids: np.ndarray
     response_ids: np.ndarray
     trajectory: Trajectory
     sft_only: bool = False  # whether it is a group's demonstration, which no other term sees
+    segment: int = 0
+    span: slice = field(default_factory=lambda: slice(None))
+
+    def own(self, values: np.ndarray | None) -> Any:
+        """This segment's part of one of its trajectory's arrays."""
+        return None if values is None else values[self.span]

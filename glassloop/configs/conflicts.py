@@ -19,7 +19,7 @@ def conflicts(config: "Config") -> Iterator[str]:
             f"({rollout.prompts_per_step})."
         )
     if config.reward.overlong_buffer > rollout.response_limit():
-        key = "max_episode_tokens" if rollout.env else "max_new_tokens"
+        key = "max_episode_tokens" if rollout.has_turns else "max_new_tokens"
         yield (
             "The length penalty would start before the response does: lower "
             f"reward.overlong_buffer ({config.reward.overlong_buffer}) to at most "
@@ -29,6 +29,8 @@ def conflicts(config: "Config") -> Iterator[str]:
         yield "model.lora_targets has no effect on full weights: set model.lora_rank, such as 16."
     if config.run.resume is True and config.run.dir is None:
         yield "run.resume=true needs the folder to go on in: set run.dir."
+    if rollout.env and rollout.agent:
+        yield "An agent runs its own loop, and takes no environment: set rollout.env=null."
     if rollout.env == "retry" and not config.has_reward:
         yield "rollout.env=retry needs a reward to tell wrong answers by: set reward.name."
     if rollout.spare_groups > rollout.prompts_per_step and not rollout.servers:
@@ -73,6 +75,8 @@ def doubts(config: "Config") -> Iterator[str]:
             "With objective.importance=none, nothing corrects for the older weights that sampled "
             f"the tokens which rollout.{'servers give' if rollout.servers else 'carry_over keeps'}."
         )
+    if rollout.agent and config.data.prefill:
+        yield "data.prefill has no effect with rollout.agent, which writes its own prompts."
     if rollout.concurrency and not rollout.servers:
         yield "rollout.concurrency has no effect without rollout.servers."
     own_signal = objective.distill_weight or objective.advantage or objective.step_advantage

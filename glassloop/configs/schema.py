@@ -158,12 +158,15 @@ class RolloutConfig(Section):
     """Texts that end a response. They stay in it and are trained on."""
     env: Name | None = None
     """`calculator`, `python`, `retry` or `path.py:callable`. Unset: one turn."""
+    agent: Name | None = None
+    """`path.py:callable`: [an agent](agents.md) that plays each episode through a chat endpoint."""
     max_turns: int = Field(4, ge=1)
-    """The model's turns in an episode, with an environment."""
+    """The model's turns in an episode, with an environment or an agent."""
     max_episode_tokens: int | None = Field(None, ge=1)
     """Tokens after the prompt, replies included. Unset: `max_turns` x (`max_new_tokens` + 512)."""
     env_timeout_s: float = Field(60.0, gt=0)
-    """Seconds that one call to your own environment may take before its episode is ended."""
+    """Seconds that one call to your own environment may take before its episode is ended, or that
+    an agent may take between its requests."""
     max_refills: int = Field(0, ge=0)
     """Extra rounds of sampling that replace groups whose scores are all equal (DAPO)."""
     carry_over: bool = False
@@ -198,10 +201,14 @@ class RolloutConfig(Section):
             return min(self.spare_prompts or room, room)
         return self.spare_prompts or -(-self.prompts_per_step // 4) if self.carry_over else 0
 
+    @property
+    def has_turns(self) -> bool:
+        return bool(self.env or self.agent)
+
     def response_limit(self, per_turn: int | None = None) -> int:
         """The most tokens that can follow a prompt."""
         per_turn = per_turn or self.max_new_tokens
-        if self.env is None:
+        if not self.has_turns:
             return per_turn
         return self.max_episode_tokens or self.max_turns * (per_turn + 512)
 
@@ -491,7 +498,7 @@ class Config(Section):
 
     @property
     def trains_on_advantages(self) -> bool:
-        scored = self.has_reward or self.rollout.env or self.objective.step_advantage
+        scored = self.has_reward or self.rollout.has_turns or self.objective.step_advantage
         return bool(self.objective.policy_weight and scored)
 
     @property

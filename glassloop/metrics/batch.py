@@ -44,6 +44,7 @@ class Batch:
     parts: dict[str, np.ndarray] = field(default_factory=dict)  # the scores of a mix's parts
     step: Values = field(default_factory=Values)  # the trainer's statistics and settings
     seconds: Values = field(default_factory=Values)  # by phase
+    segment: Values = field(default_factory=Values)  # a column over all samples' segments
 
     @property
     def size(self) -> int:
@@ -61,6 +62,12 @@ class Batch:
     def means(self, tokens: np.ndarray) -> np.ndarray:
         return self.sums(tokens) / self.counts
 
+    def _segment_sums(self, tokens: np.ndarray) -> np.ndarray:
+        """For each token, the sum over its segment, as the loss takes it."""
+        counts = self.segment.get("counts", self.counts)
+        owner = np.repeat(np.arange(len(counts)), counts)
+        return np.bincount(owner, tokens)[owner]
+
     @cached_property
     def gap(self) -> np.ndarray:
         """Each token's log-prob under the trainer before the step, minus the engine's."""
@@ -75,7 +82,7 @@ class Batch:
     def weight(self) -> np.ndarray:
         """Each token's importance weight, before truncation or masking."""
         if self.objective.importance == "sequence":
-            return bounded_exp(self.sums(self.gap))[self.owner]
+            return bounded_exp(self._segment_sums(self.gap))
         return self.token_weight
 
     @cached_property
@@ -83,7 +90,7 @@ class Batch:
         """The policy loss's ratio of the current to the old probability, on each token."""
         log_ratio = self.token.logprobs - self.token.old_logprobs
         if self.objective.ratio == "sequence":
-            log_ratio = self.means(log_ratio)[self.owner]
+            log_ratio = self._segment_sums(log_ratio) / self._segment_sums(np.ones_like(log_ratio))
         return bounded_exp(log_ratio)
 
     @cached_property
@@ -161,6 +168,8 @@ def batch_of(
         per_sample["tool_timeouts"] = [exchange.timeouts for exchange in exchanges]
         per_sample["env_failed"] = [t.env_failed for t in samples]
         per_sample["out_of_turns"] = [exchange.out_of_turns for exchange in exchanges]
+        if any(exchange.segments for exchange in exchanges):
+            per_sample["segments"] = [len(exchange.segments) for exchange in exchanges]
     if uses_hints:
         per_sample["hinted"] = [t.hint is not None for t in samples]
         per_sample["shown_solution"] = [bool(t.hint and t.hint.has_solution) for t in samples]
@@ -176,6 +185,21 @@ def batch_of(
         teachers=[t.teacher_name for t in samples],
         extras=extra_columns([t.grade.extras for t in samples]),
         parts=extra_columns([t.grade.parts for t in samples]),
+        segment=_segment_columns(groups),
+    )
+
+
+def _segment_columns(groups: Sequence[Group]) -> Values:
+    """Each segment's number of model-written tokens, and of all tokens with its prompt's."""
+    segments = [
+        (prompt, t.loss_mask[span])
+        for group in groups
+        for t in group.trajectories
+        for prompt, span in group.segments_of(t)
+    ]
+    return Values(
+        counts=np.array([np.count_nonzero(mask) for _, mask in segments]),
+        tokens=column([len(prompt) + len(mask) for prompt, mask in segments]),
     )
 
 

@@ -34,7 +34,10 @@ _SERVERS = {
     "perf/trainer_wait_frac": "waited {:.0%}",
 }
 PARTS = "reward_parts/"
-_TURNS = {"response_stats/num_turns": "turns {:.2f}"}
+_TURNS = {
+    "response_stats/num_turns": "turns {:.2f}",
+    "response_stats/num_segments": "segments {:.2f}",
+}
 _TROUBLE = {
     "reward/errors": "{:.0f} reward errors",
     "reward/timeouts": "{:.0f} reward timeouts",
@@ -93,7 +96,9 @@ def format_groups(rows: Iterable[Mapping[str, Any]]) -> str:
         if (first["instance_id"], task) != before:
             lines += task
         before = first["instance_id"], task
-        for row in group:
+        for _, episode in groupby(group, key=lambda row: row["repetition_id"]):
+            segments = list(episode)
+            row = segments[0]
             reward = "none" if row["reward"] is None else f"{row['reward']:g}"
             if scores := row.get("reward_parts"):
                 reward += f" {_parts(scores)}"
@@ -102,9 +107,23 @@ def format_groups(rows: Iterable[Mapping[str, Any]]) -> str:
                 f"repetition {row['repetition_id']}  reward {reward}  "
                 f"advantage {row['advantage']:+.2f}  {verdict}  {row['finish_reason']}"
             )
-            lines += _quoted(title, row["response"])
+            if len(segments) == 1 and row["prompt"] == first["prompt"]:
+                lines += _quoted(title, row["response"])
+            else:
+                lines += [f"  {title}", *_conversation(segments, first["prompt"])]
             lines += _quoted("feedback", row["feedback"]) + _quoted("error", row["error"])
     return "\n".join(lines[1:])
+
+
+def _conversation(segments: list[Mapping[str, Any]], shown: str) -> list[str]:
+    """An episode's segments in the order that they began, each with any prompt of its own."""
+    lines = []
+    for row in segments:
+        label = f"segment {row['segment']} " if len(segments) > 1 else ""
+        if row["segment"] or row["prompt"] != shown:
+            lines += _quoted(f"{label}prompt", row["prompt"])
+        lines += _quoted(f"{label}response", row["response"])
+    return [f"  {line}" for line in lines]
 
 
 def format_history(rows: Iterable[Mapping[str, Any]]) -> str:
@@ -114,7 +133,7 @@ def format_history(rows: Iterable[Mapping[str, Any]]) -> str:
     for source, own in groupby(ordered, key=lambda row: row["source"]):
         lines.append(f"instance_id {ordered[0]['instance_id']!r}  source {source!r}  over time")
         for step, members in groupby(own, key=lambda row: row["step"]):
-            samples = list(members)
+            samples = [row for row in members if not row["segment"]]
             verdicts = [row["correct"] for row in samples if row["correct"] is not None]
             rewards = [row["reward"] for row in samples if row["reward"] is not None]
             said = f"{sum(verdicts)} of {len(verdicts)} correct" if verdicts else "not judged"

@@ -1,4 +1,7 @@
-"""The trajectory files: one Parquet file for each step, with a row for each sample."""
+"""The trajectory files: one Parquet file for each step, with a row for each segment.
+
+An episode is one segment, unless an agent has rewritten its history or started a sub-agent.
+"""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -12,7 +15,7 @@ import pyarrow.parquet as pq
 from glassloop.errors import UserError, refuse_newer
 from glassloop.files import replacing
 from glassloop.text import text_or_json
-from glassloop.trajectory import TEACHER_COLUMNS, Group, Trajectory
+from glassloop.trajectory import TEACHER_COLUMNS, Group, Message, Trajectory
 
 FORMAT_VERSION = 1
 
@@ -23,6 +26,7 @@ READABLE = {
     "group_id": _TEXT,
     "instance_id": _TEXT,
     "repetition_id": pa.int32(),
+    "segment": pa.int32(),
     "source": _TEXT,
     "category": _TEXT,
     "prompt": _TEXT,
@@ -90,21 +94,18 @@ def trajectory_rows(step: int, groups: Sequence[Group], decoder: Decoder) -> lis
         }
         prompts: dict[bytes, str] = {}
         for trajectory in group.trajectories:
-            ids, exchange = group.prompt_of(trajectory), trajectory.exchange
-            if (key := ids.tobytes()) not in prompts:
-                prompts[key] = decoder.decode(ids.tolist())
-            messages = [*problem.messages, {"role": "assistant", "content": trajectory.response}]
-            if exchange:
-                messages = exchange.opening.messages + exchange.messages
-            said = [{"role": m["role"], "content": _text(m.get("content"))} for m in messages]
-            own = {"prompt": prompts[key], "prompt_ids": ids, "messages": said}
-            rows.append(shared | _sample(trajectory, decoder) | own)
+            of_episode = shared | _episode(trajectory)
+            for own in _segments(group, trajectory, decoder):
+                if (key := own["prompt_ids"].tobytes()) not in prompts:
+                    prompts[key] = decoder.decode(own["prompt_ids"].tolist())
+                rows.append(of_episode | own | {"prompt": prompts[key]})
     return rows
 
 
 def write_step(path: Path, rows: list[dict[str, Any]]) -> None:
     present = {name: kind for name, kind in _OPTIONAL.items() if any(name in row for row in rows)}
-    schema = pa.schema(READABLE | _DETAIL | present, {"format_version": str(FORMAT_VERSION)})
+    about = {"format_version": FORMAT_VERSION, "episodes": sum(not row["segment"] for row in rows)}
+    schema = pa.schema(READABLE | _DETAIL | present, {key: str(n) for key, n in about.items()})
     path.parent.mkdir(exist_ok=True)
     table = pa.Table.from_pylist(rows, schema)
     with replacing(path) as partial:
@@ -139,14 +140,17 @@ def read_table(folder: Path, step: int, validation: bool, columns: Sequence[str]
     """Read these columns. An optional column that the step lacks is skipped."""
     with _opened(step_path(folder, step, validation)) as file:
         lacking = set(columns) - set(file.schema_arrow.names)
-        if required := lacking - _OPTIONAL.keys():
+        if required := lacking - {*_OPTIONAL, "segment"}:
             raise OSError(f"it has no column {min(required)}")
-        return file.read([name for name in columns if name not in lacking], use_threads=False)
+        table = file.read([name for name in columns if name not in lacking], use_threads=False)
+    if "segment" in lacking:  # In a file without that column, each episode is one row.
+        return table.append_column("segment", pa.array(np.zeros(len(table), np.int32)))
+    return table
 
 
-def count_rows(folder: Path, step: int, validation: bool) -> int:
+def count_episodes(folder: Path, step: int, validation: bool) -> int:
     with _opened(step_path(folder, step, validation)) as file:
-        return int(file.metadata.num_rows)
+        return int((file.schema_arrow.metadata or {}).get(b"episodes", file.metadata.num_rows))
 
 
 @contextmanager
@@ -160,21 +164,42 @@ def _opened(path: Path) -> Iterator[pq.ParquetFile]:
         raise UserError(f"{path} is damaged: {error}. Choose another step.") from None
 
 
-def _sample(trajectory: Trajectory, decoder: Decoder) -> dict[str, Any]:
-    grade, ids = trajectory.grade, trajectory.response_ids
-    optional: dict[str, Any] = {"turn": np.zeros(len(ids), np.int32), **trajectory.columns}
+def _segments(group: Group, trajectory: Trajectory, decoder: Decoder) -> Iterator[dict[str, Any]]:
+    """The columns that differ between an episode's rows."""
+    exchange, hint = trajectory.exchange, trajectory.hint
+    arrays = {"response_ids": trajectory.response_ids, "loss_mask": trajectory.loss_mask}
+    arrays |= {"turn": np.zeros(len(trajectory.response_ids), np.int32), **trajectory.columns}
+    messages = [*group.problem.messages, {"role": "assistant", "content": trajectory.response}]
+    if exchange:
+        messages = exchange.opening.messages + exchange.messages
+    response, turns = trajectory.response, trajectory.num_turns
+    for number, (prompt_ids, span) in enumerate(group.segments_of(trajectory)):
+        own: dict[str, Any] = {name: values[span] for name, values in arrays.items()}
+        if exchange and exchange.segments:
+            segment, turns = exchange.segments[number], len(np.unique(own["turn"]))
+            response, messages = segment.response, segment.opening.messages + segment.messages
+        if hint:
+            own["teacher_prompt_ids"] = (hint.prompt_ids, *hint.later_prompts)[number]
+        yield own | {
+            "segment": number,
+            "prompt_ids": prompt_ids,
+            "response": str(response),  # wandb's tables take no subclass of str.
+            "messages": [{"role": m["role"], "content": _content(m)} for m in messages],
+            "num_turns": turns,
+            "text_offsets": decoder.text_offsets(own["response_ids"].tolist()).astype(np.int32),
+        }
+
+
+def _episode(trajectory: Trajectory) -> dict[str, Any]:
+    grade, optional = trajectory.grade, dict[str, Any]()
     if grade.parts:
         optional["reward_parts"] = list(grade.parts.items())
-    if trajectory.hint:
-        optional["teacher_prompt_ids"] = trajectory.hint.prompt_ids
     if exchange := trajectory.exchange:
         optional["tool_seconds"] = exchange.seconds
         optional |= {"tool_errors": exchange.errors, "tool_timeouts": exchange.timeouts}
     return optional | {
         "repetition_id": trajectory.repetition_id,
-        "response": str(trajectory.response),  # wandb's tables take no subclass of str.
         "pred": _text(grade.pred),
-        "num_turns": trajectory.num_turns,
         "finish_reason": trajectory.finish_reason,
         "score": grade.score,
         "reward": trajectory.reward,
@@ -184,10 +209,14 @@ def _sample(trajectory: Trajectory, decoder: Decoder) -> dict[str, Any]:
         "error": _text(grade.error),
         "timed_out": grade.timed_out,
         "reward_extras": list(grade.extras.items()),
-        "response_ids": ids,
-        "text_offsets": decoder.text_offsets(ids.tolist()).astype(np.int32),
-        "loss_mask": trajectory.loss_mask,
     }
+
+
+def _content(message: Message) -> str | None:
+    """A message's text, followed by any tool calls that it holds apart from that."""
+    text = _text(message.get("content"))
+    calls = message.get("tool_calls")
+    return "\n".join(filter(None, [text, _text(calls)])) if calls else text
 
 
 def _text(value: Any) -> str | None:

@@ -13,6 +13,7 @@ import numpy as np
 from glassloop.errors import UserError
 from glassloop.rollout.chat_format import ASKED, MARK, QUESTION, SAID, TOOL, ChatFormat
 from glassloop.rollout.thinking import TurnText
+from glassloop.text import as_text
 from glassloop.trajectory import Message, Opening
 
 _TOOLS = (
@@ -149,7 +150,7 @@ class ChatTemplate:
             raise TemplateFailure(error) from None
 
     def _encode_text(self, text: str) -> np.ndarray:
-        return np.array(self._tokenizer.encode(text, add_special_tokens=False), np.int32)
+        return np.array(self._tokenizer.encode(as_text(text), add_special_tokens=False), np.int32)
 
     def _decode(self, ids: Sequence[int]) -> str:
         return str(self._tokenizer.decode(ids, clean_up_tokenization_spaces=False))

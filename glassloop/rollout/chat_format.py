@@ -6,9 +6,10 @@ Each part of such a conversation is a placeholder, so the text around it is the 
 import json
 import re
 from collections.abc import Callable, Collection, Iterator
+from contextlib import suppress
 from dataclasses import replace
 from functools import cache
-from itertools import product
+from itertools import groupby, product, takewhile
 from os.path import commonprefix
 from typing import Any, NamedTuple
 
@@ -79,7 +80,9 @@ class ChatFormat:
         self._has_tool_role = REPLY in render([ASKED, *self.turn(SAID, [_TOOL_REPLY])], True)
         self.ending = cache(self._ending)
 
-        self.marks = Marks((*self._learn_thinking(), *COMMON_BLOCKS), calls=syntax)
+        own_blocks = tuple(self._learn_thinking())
+        self.shows_thinking = bool(own_blocks)
+        self.marks = Marks((*own_blocks, *COMMON_BLOCKS), calls=syntax)
         before, _, after = self._written(_said(SAID)).partition(SAID)
         start = outside_thinking(TurnText.of(before, self.marks, "")).strip()
         end = _any_of(self.stops).split(after)[0] if self._closes_turns else ""
@@ -89,12 +92,34 @@ class ChatFormat:
 
     def turn(self, text: str, replies: list[Message]) -> list[Message]:
         """A turn and its replies as the template expects them. The turn's last words are `text`."""
-        if all(reply["role"] != "tool" for reply in replies):
-            return [_said(text), *replies]
+        own = list(takewhile(lambda reply: reply["role"] != "assistant", replies))
+        later = self.history(replies[len(own) :])  # turns that the model did not write
+        if all(reply["role"] != "tool" for reply in own):
+            return [_said(text), *own, *later]
         if not self._has_tool_role:
-            return [_said(text), _as_user(replies)]
-        said = self._style.message(replies, {KEY: text}) if self._style else _said(text)
-        return [said, *_with_ids(replies)]
+            return [_said(text), _as_user(own), *later]
+        said = self._style.message(own, {KEY: text}) if self._style else _said(text)
+        return [said, *_with_ids(own), *later]
+
+    def history(self, messages: list[Message]) -> list[Message]:
+        """Messages in OpenAI's form, with their calls and replies as the template expects them."""
+        written: list[Message] = []
+        for is_tool, run in groupby(messages, key=lambda message: message["role"] == "tool"):
+            if is_tool and not self._has_tool_role:
+                written.append(_as_user(list(run)))
+            else:
+                written += [self._with_calls(m) if m.get("tool_calls") else m for m in run]
+        return written
+
+    def _with_calls(self, message: Message) -> Message:
+        calls = [call | {"function": _decoded(call["function"])} for call in message["tool_calls"]]
+        if not (style := self._style):
+            texts = [json.dumps(call["function"], ensure_ascii=False) for call in calls]
+            parts = [message["content"], *(f"<tool_call>{text}</tool_call>" for text in texts)]
+            return _said("\n".join(filter(None, parts)))
+        for function in (call["function"] for call in calls if style.as_json):
+            function["arguments"] = json.dumps(function["arguments"], ensure_ascii=False)
+        return message | {"content": message["content"] or style.content, "tool_calls": calls}
 
     def after_turn(self, text: str, role: str, stop: str | None) -> str:
         """Cut what the model has written itself from `text`, which follows its last words.
@@ -208,6 +233,13 @@ def _any_of(texts: Collection[str]) -> re.Pattern[str]:
 
 def _said(text: str) -> Message:
     return {"role": "assistant", "content": text}
+
+
+def _decoded(function: dict[str, Any]) -> dict[str, Any]:
+    """A copy whose arguments are decoded, if they are JSON text."""
+    with suppress(TypeError, ValueError, RecursionError):
+        return function | {"arguments": json.loads(function["arguments"] or "{}")}
+    return dict(function)
 
 
 def _with_ids(replies: list[Message]) -> list[Message]:

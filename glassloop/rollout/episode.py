@@ -2,6 +2,7 @@
 
 import reprlib
 from collections.abc import Generator, Mapping
+from concurrent.futures import Future
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -11,7 +12,7 @@ from glassloop.configs.schema import Config
 from glassloop.rollout.chat import TemplateFailure
 from glassloop.rollout.engines.base import Request, Sampling
 from glassloop.rollout.envs.calls import CallResult, EnvCall
-from glassloop.rollout.envs.loading import Environments
+from glassloop.rollout.envs.loading import Environments, is_users_own
 from glassloop.rollout.envs.returns import (
     EnvFailure,
     joined_tools,
@@ -22,10 +23,10 @@ from glassloop.rollout.envs.returns import (
 from glassloop.rollout.envs.tools import ToolEnv
 from glassloop.rollout.rewards.grades import to_grade, with_threshold
 from glassloop.rollout.tokenizer import ChatTokenizer
-from glassloop.rollout.turn import Turn
+from glassloop.rollout.turn import TokenLog, Turn
 from glassloop.trajectory import Exchange, Grade, Group, Trajectory
 
-Steps = Generator[Request | EnvCall, Any, Any]
+Steps = Generator[Request | EnvCall | Future[Any], Any, Any]
 
 
 @dataclass
@@ -41,18 +42,16 @@ class EpisodeContext:
 
 
 class Episode:
+    _partner = "the environment"  # as messages name it
+
     def __init__(self, context: EpisodeContext, group: Group, repetition: int) -> None:
         self.name, self.group = f"{group.group_id}/{repetition}", group
         self.env_grade: Grade | None = None  # if the environment gives one, no reward is called
         self.seconds = 0.0  # the time that its requests have spent in the engine
         self._context, self._repetition = context, repetition
-        self._ids: list[int] = []
-        self._logprobs: list[float] = []
-        self._loss_mask: list[bool] = []
-        self._turns: list[int] = []
-        self._versions: list[int] = []
+        self._tokens = TokenLog()
         self._turn_count, self._finish_reason = 0, "length"
-        self._text = ""  # of the only turn, without an environment
+        self._text: str | None = None  # the response, where that is not all tokens decoded
         self._env: Any = None
         self._is_done = False  # whether the environment ended the episode, and no limit did
         self._exchange: Exchange | None = None
@@ -84,16 +83,17 @@ class Episode:
         return env.close() if hasattr(env, "close") else None
 
     def trajectory(self) -> Trajectory:
+        tokens, chat = self._tokens, self._context.chat
         if self._exchange:
-            self._exchange.turns = np.array(self._turns, np.int32)
+            self._exchange.turns = np.array(tokens.turns, np.int32)
         return Trajectory(
             repetition_id=self._repetition,
-            response=self._context.chat.response_text(self._ids) if self._exchange else self._text,
-            response_ids=np.array(self._ids, np.int32),
-            rollout_logprobs=np.array(self._logprobs, np.float32),
-            loss_mask=np.array(self._loss_mask, bool),
+            response=chat.response_text(tokens.ids) if self._text is None else self._text,
+            response_ids=np.array(tokens.ids, np.int32),
+            rollout_logprobs=np.array(tokens.logprobs, np.float32),
+            loss_mask=np.array(tokens.loss_mask, bool),
             finish_reason=self._finish_reason,
-            policy_version=np.array(self._versions, np.int32),
+            policy_version=np.array(tokens.versions, np.int32),
             num_turns=self._turn_count,
             seconds=self.seconds,
             exchange=self._exchange,
@@ -133,8 +133,9 @@ class Episode:
                 f"opens with {len(opening.ids)} tokens, which leaves no room for a turn in "
                 f"a context of {context.max_len}: shorten them, or raise data.max_prompt_tokens"
             )
+        so_far = self._tokens.ids
         while per_turn:  # a dry run asks for no tokens
-            room, prefill = limit - len(self._ids), "" if self._ids else opening.prefill
+            room, prefill = limit - len(so_far), "" if so_far else opening.prefill
             text = yield from self._sample_turn(opening.ids, min(per_turn, room), prefill)
             exchange.messages.append({"role": "assistant", "content": text})
             replies, self._is_done = yield from self._step(exchange, text)
@@ -145,21 +146,27 @@ class Episode:
                 if self._finish_reason == "stop":
                     self._finish_reason = "max_turns"
                 return
-            ids = template.between_turns(opening, exchange.messages, replies, self._ids[-1])
-            if len(self._ids) + len(ids) >= limit:  # no room would be left to answer it
+            ids = template.between_turns(opening, exchange.messages, replies, so_far[-1])
+            if len(so_far) + len(ids) >= limit:  # no room would be left to answer it
                 self._finish_reason = "length"
                 return
             exchange.messages += replies
-            self._extend(ids, [0.0] * len(ids), self._versions[-1:] * len(ids), sampled=False)
+            self._tokens.add_reply(ids)
 
     def _sample_turn(self, prompt_ids: np.ndarray, limit: int, prefill: str) -> Steps:
-        config, chat = self._context.config, self._context.chat
         sampling = replace(self._context.sampling, max_new_tokens=limit)
-        turn = Turn(f"{self.name}/{self._turn_count}", prompt_ids.tolist() + self._ids, sampling)
+        return (yield from self._extend(prompt_ids, self._tokens, sampling, prefill))
+
+    def _extend(
+        self, prompt_ids: np.ndarray, tokens: TokenLog, sampling: Sampling, prefill: str = ""
+    ) -> Steps:
+        """Sample the turn that follows these tokens, add it to them, and return its text."""
+        config, chat = self._context.config, self._context.chat
+        turn = Turn(f"{self.name}/{self._turn_count}", prompt_ids.tolist() + tokens.ids, sampling)
         yield from turn.play(config.run.seed, config.rollout.loop_tokens, chat.decode)
+        tokens.add_turn(turn, self._turn_count)
         self._turn_count += 1
         self._finish_reason = turn.finish_reason
-        self._extend(turn.ids, turn.logprobs, turn.versions, sampled=True)
         return chat.template.turn_text(chat.response_text(turn.ids), turn.context, prefill)
 
     def _step(self, exchange: Exchange, text: str) -> Steps:
@@ -177,38 +184,38 @@ class Episode:
         return read_messages(replies), done
 
     def _at_limit(self, exchange: Exchange) -> Steps:
-        context = self._context
         if hasattr(self._env, "on_limit"):
             returned = yield from self._call(exchange, lambda: self._env.on_limit())
             if isinstance(returned, Mapping) and "reward" not in returned:
                 raise EnvFailure("returned a dict without the key 'reward' from on_limit")
             self._note_reward(returned if isinstance(returned, Mapping) else {"reward": returned})
-        elif context.envs and self.env_grade is None and not context.config.has_reward:
-            context.envs.warn_of_limit()
+        else:
+            self._warn_if_unscored(
+                "A limit on turns or tokens ended an episode before the environment had given a "
+                "reward, so it scores 0. To score such episodes, define on_limit(): see "
+                "docs/turns.md."
+            )
+
+    def _warn_if_unscored(self, text: str) -> None:
+        config, envs = self._context.config, self._context.envs
+        is_lost = self.env_grade is None and not config.has_reward and is_users_own(config.rollout)
+        if envs and is_lost and config.objective.policy_weight:
+            envs.warn_once(text)
 
     def _note_reward(self, info: Mapping[str, Any]) -> None:
         if (reward := info.get("reward")) is not None:
             grade = reward if isinstance(reward, Grade) else to_grade(info)
             self.env_grade = with_threshold(grade, self._context.config.reward.correct_threshold)
 
-    def _call(self, exchange: Exchange, call: EnvCall) -> Steps:
+    def _call(self, exchange: Exchange, call: EnvCall | Future[Any]) -> Steps:
         result: CallResult = yield call
         exchange.seconds += result.seconds
         if result.error:
             raise EnvFailure(result.error, result.timed_out)
         return result.value
 
-    def _extend(
-        self, ids: list[int], logprobs: list[float], versions: list[int], sampled: bool
-    ) -> None:
-        self._ids += ids
-        self._logprobs += logprobs
-        self._versions += versions
-        self._loss_mask += [sampled] * len(ids)
-        self._turns += [self._turn_count - 1] * len(ids)
-
     def _fail(self, exchange: Exchange, failure: EnvFailure) -> None:
         exchange.errors += not failure.timed_out
         exchange.timeouts += failure.timed_out
         self._finish_reason = "timeout" if failure.timed_out else "error"
-        self.env_grade = Grade(error=f"the environment {failure}", timed_out=failure.timed_out)
+        self.env_grade = Grade(error=f"{self._partner} {failure}", timed_out=failure.timed_out)

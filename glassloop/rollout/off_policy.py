@@ -44,11 +44,12 @@ def completion_source(config: Config, problems: Problems) -> str | None:
         raise UserError(
             "A moving average cannot write responses. Set objective.off_policy_source=data."
         )
-    if (source == "data" or objective.sft_weight) and may_change_prompt(config.rollout.env):
+    if (source == "data" or objective.sft_weight) and may_change_prompt(config.rollout):
         fix = "off_policy_source=teacher, or on_policy_fraction=1"
         raise UserError(
             "The data's completions would be trained on without the prompt and the tools of "
-            f"rollout.env. Set objective.{'sft_weight=0' if objective.sft_weight else fix}."
+            f"rollout.{'agent' if config.rollout.agent else 'env'}. "
+            f"Set objective.{'sft_weight=0' if objective.sft_weight else fix}."
         )
     if source == "data" and lacking:
         first = problems[lacking[0]]

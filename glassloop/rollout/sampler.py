@@ -7,6 +7,7 @@ from contextlib import closing
 from dataclasses import replace
 from typing import Any, cast
 
+from glassloop.rollout.agents.episode import AgentEpisode
 from glassloop.rollout.engines.base import Completion, Engine, Generator, Request
 from glassloop.rollout.envs.calls import EnvRunner
 from glassloop.rollout.episode import Episode, EpisodeContext
@@ -56,7 +57,8 @@ class Sampler:
         group = Group(group_id, prompt.problem, prompt.ids, [])
         self.replay_logs[group_id] = replay_log or ReplayLog()
         self._sizes[group_id], self._grading[group_id] = size, []
-        for episode in (Episode(self._context, group, repetition) for repetition in range(size)):
+        kind = AgentEpisode if self._context.config.rollout.agent else Episode
+        for episode in (kind(self._context, group, repetition) for repetition in range(size)):
             self._running[episode.name] = episode, episode.play()
             self._advance(episode.name, None)
         return group

@@ -74,7 +74,7 @@ class GroupScheduler:
         sampling = (task.validation_sampling if validation else task.training_sampling)(config)
         self._context = EpisodeContext(config, task.chat, task.envs, sampling, task.max_len, 0)
         self._sampler = Sampler(engine, self._context, task.grader if student else None)
-        self._env_rewards = student and not task.grader and is_users_own(config.rollout.env)
+        self._env_rewards = student and not task.grader and is_users_own(config.rollout)
         self._lead = engine.led if isinstance(engine, LockstepEngine) else nullcontext
         # Of the ranks that share an engine, the first plays the episodes and runs the rewards.
         self._ranks = range(0, self._cluster.size, config.rollout.tensor_parallel if student else 1)

@@ -56,6 +56,17 @@ def outside_thinking(text: str) -> str:
     return text
 
 
+def thinking_of(turn: TurnText) -> str:
+    """The text inside the turn's thinking blocks, whether or not the last one is closed."""
+    text = turn.lead + turn
+    for start, end in turn.marks.blocks:
+        if start in text:
+            return "\n".join(part.partition(end)[0].strip() for part in text.split(start)[1:])
+        if "/" in end and end in text:
+            return text.rpartition(end)[0].strip()
+    return ""
+
+
 def without_thinking(text: str) -> str:
     """A turn's answer: the text outside its thinking and its other marks, with Unix line ends."""
     marks, answer = getattr(text, "marks", TurnText.marks), outside_thinking(text)

@@ -64,3 +64,30 @@ class Turn:
             if any(text in written for text in self.sampling.stop):
                 return end
         return None
+
+
+@dataclass
+class TokenLog:
+    """The tokens that follow a prompt: the model's turns, and the replies between them."""
+
+    ids: list[int] = field(default_factory=list)
+    logprobs: list[float] = field(default_factory=list)
+    versions: list[int] = field(default_factory=list)
+    loss_mask: list[bool] = field(default_factory=list)
+    turns: list[int] = field(default_factory=list)
+
+    def add_turn(self, turn: Turn, number: int) -> None:
+        size = len(turn.ids)
+        self.extend(
+            TokenLog(turn.ids, turn.logprobs, turn.versions, [True] * size, [number] * size)
+        )
+
+    def add_reply(self, ids: list[int]) -> None:
+        """A reply has the number and the version of the turn that it answers."""
+        size = len(ids)
+        versions, turns = self.versions[-1:] * size, self.turns[-1:] * size
+        self.extend(TokenLog(ids, [0.0] * size, versions, [False] * size, turns))
+
+    def extend(self, other: "TokenLog") -> None:
+        for name, values in vars(other).items():
+            getattr(self, name).extend(values)

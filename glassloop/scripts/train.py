@@ -72,7 +72,7 @@ def _dry_run(config: Config) -> None:
 
 
 def _opening(config: Config, task: Task, prompt: "Prompt") -> list[int]:
-    """An episode that is asked for no tokens: its environment is made, reset and closed."""
+    """An episode that is asked for no tokens: it ends as soon as its prompt is known."""
     if task.envs is None:
         return prompt.ids.tolist()
     from glassloop.rollout.engines.base import Sampling
@@ -84,5 +84,6 @@ def _opening(config: Config, task: Task, prompt: "Prompt") -> list[int]:
     )
     (group,) = Sampler(cast(Any, None), context, None).sample({"dry": prompt}, 1)
     if error := group.trajectories[0].grade.error:
-        raise UserError(f"On the first row, {error}. Correct rollout.env or the row.")
+        key = "rollout.agent" if config.rollout.agent else "rollout.env"
+        raise UserError(f"On the first row, {error}. Correct {key} or the row.")
     return group.prompt_of(group.trajectories[0]).tolist()

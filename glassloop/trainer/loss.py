@@ -16,7 +16,7 @@ from torch import Tensor
 
 from glassloop.configs.schema import Config, ObjectiveConfig
 from glassloop.errors import UserError
-from glassloop.trajectory import MAX_LOG_RATIO, Sample
+from glassloop.trajectory import MAX_LOG_RATIO, Sample, Trajectory
 from glassloop.user_code import load_callable
 
 MAX_DISTILL_RATIO = 2.0  # the cap on a token's weight for having been sampled by older weights
@@ -42,8 +42,9 @@ class Tokens:
     def sequence_sum(self, values: Tensor) -> Tensor:
         """For each token, the sum of `values` over the tokens that the model wrote in its sample.
 
-        A sample is always whole. Which samples share a micro-batch is arbitrary, so a term must
-        take no statistic across samples. Under `token_mean`, a sum counts once for each token.
+        A sample is a whole episode, or a whole segment of an agent's. Which samples share a
+        micro-batch is arbitrary, so a term must take no statistic across samples. Under
+        `token_mean`, a sum counts once for each token.
         """
         sums = values.new_zeros(self.num_samples).index_add(0, self.sample, values * self.mask)
         return sums[self.sample]
@@ -160,21 +161,22 @@ def token_weights(
     """Each token's weight in a term's mean. It is 0 for the samples that are not `included`.
 
     The denominators span the whole minibatch, so the split over micro-batches and ranks does not
-    change the loss.
+    change the loss. An episode counts once in them, however many segments it has.
     """
     counts = {}
     for sample in samples:
         masked = config.objective.mask_truncated and sample.trajectory.unfinished
         counts[sample] = sample.trajectory.loss_mask.sum() * (sample in included and not masked)
-    tokens, sequences = sum(counts.values()), sum(count > 0 for count in counts.values())
-    alike, weights = Counter(sample.sft_only for sample in samples), {}
+    episodes = [sample for sample in samples if sample.segment == 0]
+    tokens, sequences = sum(counts[s] for s in episodes), sum(counts[s] > 0 for s in episodes)
+    alike, weights = Counter(sample.sft_only for sample in episodes), {}
     for sample, count in counts.items():
         denominator = {
             "token_mean": tokens,
             "sequence_mean": sequences * count,
             "fixed_length": alike[sample.sft_only] * config.rollout.response_limit(),
         }[config.objective.aggregation]
-        weights[sample] = sample.trajectory.loss_mask * (1 / denominator if count else 0.0)
+        weights[sample] = _mask(sample) * (1 / denominator if count else 0.0)
     return weights
 
 
@@ -197,20 +199,24 @@ class MinibatchLoss:
         if teacher_entropy and (kept := [sample for sample in samples if distill[sample].any()]):
             # SDPO weights each token by the teacher's confidence, scaled to a mean of 1.
             confidence = {s: np.exp(-teacher_entropy[s].astype(float)) for s in kept}
-            mean = np.concatenate([confidence[s][s.trajectory.loss_mask] for s in kept]).mean()
+            mean = np.concatenate([confidence[s][_mask(s)] for s in kept]).mean()
             distill |= {s: distill[s] * confidence[s] / mean for s in kept}
         plain, sft = token_weights(samples, own, config), token_weights(samples, from_data, config)
         self._weights = {
             term: distill if term.needs_teacher else sft if term.on_data else plain
             for term in terms
         }
+        self._with_gradient = {
+            id(sample.trajectory)
+            for term in terms
+            for sample in samples
+            if term.coefficient and self._weights[term][sample].any()
+            if not term.needs_advantage or sample.trajectory.advantages.any()
+        }
 
     def has_gradient(self, sample: Sample) -> bool:
-        return any(
-            self._weights[term][sample].any()
-            for term in self._terms
-            if term.coefficient and (not term.needs_advantage or sample.trajectory.advantages.any())
-        )
+        """The answer is the same for all segments of an episode, so they stay in one pass."""
+        return id(sample.trajectory) in self._with_gradient
 
     def for_micro_batch(
         self, samples: Sequence[Sample], device: torch.device
@@ -226,17 +232,19 @@ class MinibatchLoss:
             joined = np.concatenate(arrays, dtype=dtype)
             return torch.from_numpy(joined).to(device, non_blocking=True)
 
-        trajectories = [sample.trajectory for sample in samples]
+        def stored(read: Callable[[Trajectory], np.ndarray | None]) -> Any:
+            return tensor([sample.own(read(sample.trajectory)) for sample in samples])
+
         owner = np.repeat(np.arange(len(samples)), [len(s.response_ids) for s in samples])
-        old = tensor([t.tokens.get("old_logprobs") for t in trajectories])
+        old = stored(lambda t: t.tokens.get("old_logprobs"))
         # Demonstrations never share a micro-batch with other samples.
         terms = [term for term in self._terms if term.on_data or not samples[0].sft_only]
         weights = {term: tensor([self._weights[term][s] for s in samples]) for term in terms}
         known = {
-            "rollout_logprobs": tensor([t.rollout_logprobs for t in trajectories]),
-            "ref_logprobs": tensor([t.tokens.get("ref_logprobs") for t in trajectories]),
-            "advantages": tensor([t.advantages for t in trajectories]),
-            "mask": tensor([t.loss_mask for t in trajectories]),
+            "rollout_logprobs": stored(lambda t: t.rollout_logprobs),
+            "ref_logprobs": stored(lambda t: t.tokens.get("ref_logprobs")),
+            "advantages": stored(lambda t: t.advantages),
+            "mask": stored(lambda t: t.loss_mask),
             "sample": tensor([owner], np.int64),
             "ids": tensor([sample.response_ids for sample in samples], np.int64),
         }
@@ -258,6 +266,10 @@ class MinibatchLoss:
             return found | {"loss": total}
 
         return losses
+
+
+def _mask(sample: Sample) -> np.ndarray:
+    return sample.trajectory.loss_mask[sample.span]
 
 
 def _per_token(loss: Tensor, tokens: Tokens, name: str) -> Tensor:

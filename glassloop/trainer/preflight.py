@@ -177,7 +177,7 @@ def _needs_reward(config: Config, training: bool) -> bool:
         optional = learns or not (training and objective.policy_weight)
     else:  # Validation would have nothing to measure.
         optional = learns and not config.data.eval
-    return not (optional or is_users_own(config.rollout.env))
+    return not (optional or is_users_own(config.rollout))
 
 
 def _lengths(
@@ -187,8 +187,8 @@ def _lengths(
     if not prompts:
         return 0, 0
     rollout, longest = config.rollout, prompts.longest
-    needed = longest + ((rollout.env and rollout.max_episode_tokens) or per_turn)
-    if may_change_prompt(rollout.env):  # its tools and its opening are not yet known
+    needed = longest + ((rollout.has_turns and rollout.max_episode_tokens) or per_turn)
+    if may_change_prompt(rollout):  # its tools and its opening are not yet known
         longest = max(longest + OPENING_ROOM, config.data.max_prompt_tokens or 0)
     wanted = longest + rollout.response_limit(per_turn)
     return min(needed, chat.context or needed), min(wanted, chat.context or wanted)
@@ -201,7 +201,7 @@ def _problems(config: Config, training: bool) -> tuple[Problems, Problems]:
         raise UserError(f"{key} is not set. Add {key}=FILE, a hub id or the built-in task basics.")
     if training and config.train.keep_best and not data.eval:
         raise UserError("train.keep_best chooses by validation, so set data.eval.")
-    need_prompt = not is_users_own(config.rollout.env)
+    need_prompt = not is_users_own(config.rollout)
     train = load_problems(data.train, data, False, need_prompt) if training else Problems()
     held_out = load_problems(data.eval, data, True, need_prompt) if data.eval else Problems()
     held_out = Problems(_first_of_each_source(held_out, config.eval.max_prompts))

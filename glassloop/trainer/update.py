@@ -6,8 +6,8 @@ the work out over the ranks, and give the first rank the whole result. They are 
 
 import logging
 import math
-from collections.abc import Sequence
-from itertools import count
+from collections.abc import Iterator, Sequence
+from itertools import count, groupby
 from typing import Any
 
 import numpy as np
@@ -24,6 +24,8 @@ from glassloop.trainer.update_stats import UpdateStats
 from glassloop.trajectory import Group, Sample
 
 log = logging.getLogger(__name__)
+
+Columns = dict[str, np.ndarray]  # per-token values, by name
 
 
 class Updater:
@@ -44,8 +46,8 @@ class Updater:
         if self.policy.reference and on_policy:
             with clock("ref"):
                 output = self.policy.reference.forward(samples)
-            for sample, values in output.tokens.items():
-                sample.trajectory.tokens["ref_logprobs"] = values["logprobs"]
+            for tokens, values in by_episode(output):
+                tokens["ref_logprobs"] = values["logprobs"]
 
         # The first minibatch is trained with the old weights, so it needs no pass of its own here,
         # unless a user's estimator is to read the log-probs first.
@@ -101,14 +103,10 @@ class Updater:
 def split_into_minibatches(groups: Sequence[Group], parts: int) -> list[list[Sample]]:
     """A group stays whole. An episode that failed before its first token is left out."""
     indices, minibatches = count(), []
-    last_indices = count(sum(len(group.trajectories) for group in groups))
+    last_indices = count(sum(len(g.segments_of(t)) for g in groups for t in g.trajectories))
     for numbers in np.array_split(np.arange(len(groups)), parts):
         own = [groups[number] for number in numbers]
-        samples = [
-            Sample(next(indices), group.group_id, group.prompt_of(t), t.response_ids, t)
-            for group in own
-            for t in group.trajectories
-        ]
+        samples = [sample for group in own for sample in samples_of(group, indices)]
         samples += [
             Sample(next(last_indices), group.group_id, group.prompt_ids, t.response_ids, t, True)
             for group in own
@@ -118,13 +116,30 @@ def split_into_minibatches(groups: Sequence[Group], parts: int) -> list[list[Sam
     return minibatches
 
 
+def samples_of(group: Group, indices: Iterator[int]) -> list[Sample]:
+    """The first segments come first, since neighbours with the same prompt can share it."""
+    samples = [
+        Sample(next(indices), group.group_id, prompt, t.response_ids[span], t, False, number, span)
+        for t in group.trajectories
+        for number, (prompt, span) in enumerate(group.segments_of(t))
+    ]
+    return sorted(samples, key=lambda sample: sample.segment)
+
+
 def store_tokens(output: ForwardOutput) -> None:
     """Keep a pass's per-token values. A sample's first pass in a step gives its old log-probs."""
-    for sample, values in output.tokens.items():
-        tokens = sample.trajectory.tokens
+    for tokens, values in by_episode(output):
         tokens.setdefault("old_logprobs", values["logprobs"])
         tokens.setdefault("entropy", values["entropy"])
         tokens |= {name: array for name, array in values.items() if name != "entropy"}
+
+
+def by_episode(output: ForwardOutput) -> Iterator[tuple[Columns, Columns]]:
+    """Each trajectory's `tokens`, and the pass's values for it. A pass has all of its segments."""
+    in_order = sorted(output.tokens, key=lambda sample: sample.index)
+    for _, (first, *others) in groupby(in_order, key=lambda sample: id(sample.trajectory)):
+        parts = [output.tokens[sample] for sample in (first, *others)]
+        yield first.trajectory.tokens, {n: np.concatenate([p[n] for p in parts]) for n in parts[0]}
 
 
 def learning_rate(step: int, config: TrainConfig) -> float:

@@ -24,7 +24,8 @@ class UpdateStats:
         self, policy: Policy, groups: Sequence[Group], samples: Sequence[Sample], clock: Clock
     ) -> None:
         self._policy, self._samples, self._clock = policy, samples, clock
-        self._ranks = np.zeros(sum(len(group.trajectories) for group in groups), int)
+        segments = sum(len(group.segments_of(t)) for group in groups for t in group.trajectories)
+        self._ranks = np.zeros(segments, int)
         self._totals: Counter[str] = Counter(skipped_updates=0, nonfinite_updates=0)
         self._losses = Counter(
             {"distill_loss": 0} if policy.config.objective.distill_weight else {}
@@ -114,8 +115,8 @@ class UpdateStats:
 
 def _minus_old(output: ForwardOutput) -> np.ndarray:
     """The pass's log-probs minus the old ones, on the tokens that the model wrote."""
-    differences = [
-        (values["logprobs"] - sample.trajectory.tokens["old_logprobs"])[sample.trajectory.loss_mask]
-        for sample, values in output.tokens.items()
-    ]
+    differences = []
+    for sample, values in output.tokens.items():
+        old, mask = sample.trajectory.tokens["old_logprobs"], sample.trajectory.loss_mask
+        differences.append((values["logprobs"] - sample.own(old))[sample.own(mask)])
     return np.concatenate(differences, dtype=np.float64)

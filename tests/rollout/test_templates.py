@@ -11,6 +11,7 @@ from os.path import commonprefix
 from pathlib import Path
 
 import pytest
+from support.agents import ask, play
 from support.reciting import marked_tokenizer, save_reciter
 from support.tiny import configure, open_model
 
@@ -101,8 +102,10 @@ def test_a_tool_episode_equals_the_templates_own_rendering(name, tmp_path, clust
     )
     engine = TransformersEngine(open_model(tmp_path), chat.tokenizer, cluster.device)
     sampling, envs = Sampling(300, 0.0, stop_ids=chat.stop_ids), load_environments(config, None)
-    sampler = Sampler(engine, EpisodeContext(config, chat, envs, sampling, chat.context, 0), None)
-    (group,) = sampler.sample({"0": Prompt(problem, chat.opening(problem).ids)}, 1)
+    context = EpisodeContext(config, chat, envs, sampling, chat.context, 0)
+    (group,) = Sampler(engine, context, None).sample(
+        {"0": Prompt(problem, chat.opening(problem).ids)}, 1
+    )
 
     (t,) = group.trajectories
     text = chat.decode([*group.prompt_of(t), *t.response_ids])
@@ -114,3 +117,29 @@ def test_a_tool_episode_equals_the_templates_own_rendering(name, tmp_path, clust
     assert "12" not in chat.decode(
         t.response_ids[t.loss_mask].tolist()
     )  # It did not write the reply.
+
+    # An agent gets the call and the answer in OpenAI's form, and the model sees the same tokens.
+    said = []
+
+    def agent(row, endpoint):
+        messages = endpoint.messages
+        said.append(ask(endpoint, messages, tools=TOOLS))
+        reply = {"role": "tool", "tool_call_id": said[0].tool_calls[0].id, "content": "12"}
+        said.append(ask(endpoint, [*messages, said[0], reply], tools=TOOLS))
+        ask(endpoint, [*messages, said[0], reply | {"content": "13"}], tools=TOOLS, max_tokens=1)
+        edited = said[0].model_copy(update={"content": "Hm."})
+        ask(endpoint, [*messages, edited, reply], tools=TOOLS, max_tokens=1)
+
+    (own,) = play(engine, context, agent, [problem])[0].trajectories
+    assert own.grade.error is None
+    whole, branch, rewritten = own.exchange.segments
+    assert [*whole.opening.ids, *own.response_ids[whole.span]] == [
+        *group.prompt_of(t),
+        *t.response_ids,
+    ]
+    (call,) = said[0].tool_calls
+    assert (call.function.name, json.loads(call.function.arguments)) == tuple(CALL.values())
+    assert not said[0].content and said[1].content.strip() == header + ANSWER
+    assert ("Is it 11?" in t.response) == any(m.to_dict().get("reasoning_content") for m in said)
+    assert text.startswith(chat.decode(branch.opening.ids).replace("13", "12"))
+    assert "12" in chat.decode(rewritten.opening.ids).partition("5+7")[2]

@@ -4,7 +4,7 @@ import numpy as np
 
 from glassloop.metrics.batch import Batch
 from glassloop.metrics.metric import Metric, statistics
-from glassloop.metrics.reducers import sample_mean, total
+from glassloop.metrics.reducers import sample_mean, scalar, total
 from glassloop.metrics.splits import Split
 
 
@@ -57,8 +57,17 @@ METRICS = [
     Metric("response_stats/out_of_turns_frac", sample_mean, lambda b: b.sample.out_of_turns,
            "The share of episodes that `rollout.max_turns` cut short.", (), Split.OUTCOME),
     Metric("response_stats/env_failed_frac", sample_mean, lambda b: b.sample.env_failed,
-           "The share of episodes that ended because their environment raised or timed out.", (),
-           Split.OUTCOME, healthy="0. Otherwise read the trajectories' `error` column."),
+           "The share of episodes that ended because their environment or agent raised or timed "
+           "out.", (), Split.OUTCOME,
+           healthy="0. Otherwise read the trajectories' `error` column."),
+    Metric("response_stats/num_segments", sample_mean, lambda b: b.sample.segments,
+           "With `rollout.agent`: the number of [segments](agents.md#segments) in an episode.", (),
+           Split.OUTCOME),
+    Metric("rollout/new_segment_frac", scalar,
+           lambda b: b.sample.segments.sum() / b.sample.turns.sum(),
+           "With `rollout.agent`: the share of requests that began a segment, each episode's first "
+           "included. The update reads each segment's prompt anew.",
+           healthy="1 divided by `response_stats/num_turns`, if the agent only appends messages."),
     Metric("rollout/tool_errors", total, lambda b: b.sample.tool_errors,
            "The number of tool calls that failed, whether or not the episode went on."),
     Metric("rollout/tool_timeouts", total, lambda b: b.sample.tool_timeouts,

@@ -31,7 +31,7 @@ PHASES = {
 
 
 def _tokens(b: Batch) -> np.ndarray:
-    return b.sample.prompt_length + b.sample.response_length
+    return b.segment.tokens if b.segment else b.sample.prompt_length + b.sample.response_length
 
 
 def _slowest(name: str, column: str, what: str, **more: Any) -> Metric:

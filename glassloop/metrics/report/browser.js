@@ -41,7 +41,7 @@ function matchingGroups(steps) {
       const whole = !text || holds(group.prompt, group.answer, group.instance_id);
       const samples = group.samples
         .filter((s) => fits("correctness", s.correct) && fits("truncation", s.finish_reason === "length"))
-        .filter((s) => whole || holds(s.tokens.join(""), s.prompt, s.pred, s.feedback, s.error));
+        .filter((s) => whole || holds(s.tokens.join(""), s.prompt, ...(s.segments ?? []).map(([, prompt]) => prompt), s.pred, s.feedback, s.error));
       return { step, group, samples: samples.sort(order) };
     })
     .filter(({ samples }) => samples.length)

@@ -31,12 +31,16 @@ function tokenSpan(text, value, isLast, shade) {
 function turnCells(sample, shade) {
   const packed = sample.shades[shade], values = packed ? halves(packed) : [];
   const cells = [], many = sample.turns.length > 1;
-  let start = 0;
+  const prompts = new Map(sample.segments ?? []);
+  let start = 0, segment = 0;
   for (const [turn, own, size] of sample.turns) {
+    const begins = own && prompts.has(turn);
+    if (begins) segment += 1;
+    const label = `turn ${turn}${prompts.size ? `, segment ${segment}` : ""}`;
     const text = element("pre", own ? "" : "reply"), tokens = sample.tokens.slice(start, start + size);
     if (own) tokens.forEach((token, i) => text.append(tokenSpan(token, values[start + i], i === size - 1, shade)));
     else text.append(tokens.join(""));
-    cells[turn] ??= element("div", "turn", many && element("p", "muted", `turn ${turn}`));
+    cells[turn] ??= element("div", "turn", many && element("p", "muted", label), begins && element("pre", "prompt", prompts.get(turn)));
     cells[turn].append(text);
     start += size;
   }
@@ -67,7 +71,7 @@ function sampleColumn(sample, turns, shade, cited) {
 }
 
 function groupCard({ step, group, samples }, shade) {
-  const turns = 1 + Math.max(0, ...samples.map((sample) => sample.turns.at(-1)?.[0] ?? 0));
+  const turns = 1 + Math.max(0, ...samples.flatMap((sample) => sample.turns.map(([turn]) => turn)));
   const cited = (sample) => chosen("example") === `${group.group_id} ${sample.repetition_id}`;
   const columns = element("div", "samples", ...samples.map((sample) => sampleColumn(sample, turns, shade, cited(sample))));
   columns.style.setProperty("--rows", turns + 2);

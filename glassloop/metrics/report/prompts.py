@@ -90,8 +90,10 @@ def _history(folder: Path, held_out: bool, steps: list[int]) -> tuple[dict[Promp
     read = 0
     for step in steps:
         with suppress(UserError):
-            table = trajectories.read_table(folder, step, held_out, [*Prompt._fields, "correct"])
-            grouped = table.group_by(Prompt._fields, use_threads=False)
+            columns = [*Prompt._fields, "correct", "segment"]
+            table = trajectories.read_table(folder, step, held_out, columns)
+            episodes = table.filter(table["segment"].to_numpy() == 0)
+            grouped = episodes.group_by(Prompt._fields, use_threads=False)
             for row in grouped.aggregate([("correct", "sum"), ("correct", "count")]).to_pylist():
                 if judged := row["correct_count"]:
                     history[_prompt_of(row)].extend(Visit(step, row["correct_sum"], judged))

@@ -42,7 +42,7 @@ def choose_samples(
     for held_out in (False, True):
         for step in trajectories.saved_steps(folder, held_out):
             try:
-                counts[held_out, step] = trajectories.count_rows(folder, step, held_out)
+                counts[held_out, step] = trajectories.count_episodes(folder, step, held_out)
             except UserError:
                 damaged.append(step)
     steps, everything = [], sum(counts.values())
@@ -136,29 +136,42 @@ def _fitting(
 def _group(rows: list[dict[str, Any]]) -> dict[str, Any]:
     first = rows[0]
     shared = {name: first[name] and printable(first[name]) for name in _TEXTS}
-    samples = [_sample(row, first["prompt"]) for row in rows]
+    episodes = groupby(rows, key=lambda row: row["repetition_id"])
+    samples = [_sample(list(segments), first["prompt"]) for _, segments in episodes]
     return shared | {"discarded": first["discarded"], "samples": samples}
 
 
-def _sample(row: dict[str, Any], shared_prompt: str) -> dict[str, Any]:
-    text, offsets = row["response"], row["text_offsets"]
-    # Split the text here, because the offsets count characters and JavaScript counts UTF-16 units.
-    tokens = [printable(text[a:b]) for a, b in pairwise([0, *offsets[1:], len(text)])]
-    runs = groupby(zip(row["turn"], row["loss_mask"], strict=True))
-    shades = {"entropy": row["entropy"], "gap": row.get("teacher_gap")}
+def _sample(segments: list[dict[str, Any]], shared_prompt: str) -> dict[str, Any]:
+    """An episode, with its segments' tokens one after another. The page orders them by turn."""
+
+    def joined(name: str) -> list[Any]:
+        return [value for segment in segments for value in segment.get(name) or ()]
+
+    row, *later = segments
+    runs = groupby(zip(joined("turn"), joined("loss_mask"), strict=True))
+    shades = {"entropy": joined("entropy"), "gap": joined("teacher_gap")}
     if row["rollout_logprobs"] and row["old_logprobs"]:
-        shades["mismatch"] = np.subtract(row["old_logprobs"], row["rollout_logprobs"]).tolist()
+        gaps = np.subtract(joined("old_logprobs"), joined("rollout_logprobs"))
+        shades["mismatch"] = gaps.tolist()
     found = {name: row[name] for name in _OWN} | {name: _finite(row[name]) for name in _NUMBERS}
     if parts := row.get("reward_parts"):
         found["parts"] = [[printable(name), _finite(score)] for name, score in parts]
     found |= {name: printable(row[name]) for name in _OWN_TEXTS if row[name]}
     if row["prompt"] != shared_prompt:  # An environment may open each episode differently.
         found["prompt"] = printable(row["prompt"])
+    if later:  # the turn with which each begins, and its prompt
+        found["segments"] = [[own["turn"][0], printable(own["prompt"])] for own in later]
     return found | {
-        "tokens": tokens,
+        "tokens": [token for segment in segments for token in _tokens(segment)],
         "turns": [[turn, own, len(list(run))] for (turn, own), run in runs],
         "shades": {name: packed(values, "<f2") for name, values in shades.items() if values},
     }
+
+
+def _tokens(row: dict[str, Any]) -> list[str]:
+    """Split the text here, because the offsets count characters and JavaScript UTF-16 units."""
+    text, offsets = row["response"], row["text_offsets"]
+    return [printable(text[a:b]) for a, b in pairwise([0, *offsets[1:], len(text)])]
 
 
 def _finite(number: float | None) -> float | None:

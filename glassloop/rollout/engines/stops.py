@@ -1,8 +1,23 @@
 """Finds stop texts in a growing response, without decoding every token."""
 
-from collections.abc import Sequence
-from functools import partial
+from collections.abc import Callable, Sequence
+from functools import cache, lru_cache, partial
 from typing import Any
+
+
+def stop_finder(load_tokenizer: Callable[[], Any]) -> Callable[[tuple[str, ...]], "StopTexts"]:
+    """The vocabulary is decoded once, since an agent may ask for other stop texts in each turn."""
+    tokenizer = cache(load_tokenizer)
+    return lru_cache(256)(lambda texts: StopTexts(texts, tokenizer()))
+
+
+@lru_cache(2)
+def _pieces(tokenizer: Any) -> list[tuple[int, str]]:
+    """Some tokenizers drop a text's first space, so each token is also decoded after a copy."""
+    tokens = range(len(tokenizer))
+    decode = partial(tokenizer.batch_decode, clean_up_tokenization_spaces=False)
+    once, twice = (decode([[token] * n for token in tokens]) for n in (1, 2))
+    return [(t, piece) for t in tokens for piece in {once[t], twice[t][len(once[t]) :]}]
 
 
 class StopTexts:
@@ -15,13 +30,9 @@ class StopTexts:
         self._reach = max(len(text.encode()) for text in texts) + 1
         endings = tuple(text[start:] for text in texts for start in range(len(text)))
         any_wide = not all(text.isascii() for text in texts)
-        tokens = range(len(tokenizer))
-        # Some tokenizers drop a text's first space, so each token is also decoded after a copy.
-        once, twice = (self._decode([[token] * n for token in tokens]) for n in (1, 2))
         self.closers = frozenset(
             token
-            for token in tokens
-            for piece in (once[token], twice[token][len(once[token]) :])
+            for token, piece in _pieces(tokenizer)
             if piece.startswith(endings)
             or any(text in piece for text in texts)
             or (any_wide and "\ufffd" in piece)  # part of a character

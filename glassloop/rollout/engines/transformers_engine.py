@@ -1,14 +1,13 @@
 """An engine that needs only transformers, for machines and models that vLLM does not serve."""
 
 from collections.abc import Iterable
-from functools import cache, partial
 from typing import Any
 
 import torch
 from transformers import GenerationConfig, TopKLogitsWarper, TopPLogitsWarper
 
 from glassloop.rollout.engines.base import ABORTED, Completion, Request
-from glassloop.rollout.engines.stops import StopTexts
+from glassloop.rollout.engines.stops import StopTexts, stop_finder
 
 BATCH_SIZE = 64
 
@@ -25,7 +24,7 @@ class TransformersEngine:
         self._interruptible = interruptible
         self.model = model.requires_grad_(False).to(device)
         self.model.generation_config = GenerationConfig()  # no defaults from the model's files
-        self._stop_texts = cache(partial(StopTexts, tokenizer=tokenizer))
+        self._stop_texts = stop_finder(lambda: tokenizer)
         self._device = device
         self._waiting: list[_Sequence] = []
         self._asleep = False

@@ -5,7 +5,7 @@ import sys
 import traceback
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from functools import cache, lru_cache, partial
+from functools import lru_cache, partial
 from typing import Any
 
 import torch
@@ -16,7 +16,7 @@ from glassloop.dependencies import fix_for
 from glassloop.errors import UserError, did_you_mean
 from glassloop.rollout.engines import text_model, vllm_cpu
 from glassloop.rollout.engines.base import Completion, Request
-from glassloop.rollout.engines.stops import StopTexts
+from glassloop.rollout.engines.stops import StopTexts, stop_finder
 from glassloop.rollout.tokenizer import open_tokenizer
 
 # Users may not set these, because the log-probs or the ranks' process group depend on them.
@@ -117,7 +117,7 @@ class VllmEngine:
         self._asleep, self._max_len = False, max_len
         self._outputs = vllm_rounds.QuickOutputs(self.llm.llm_engine)
         model = config.model.name, config.model.trust_remote_code, "model.name"
-        self._stop_texts = cache(lambda texts: StopTexts(texts, open_tokenizer(*model)[1]))
+        self._stop_texts = stop_finder(lambda: open_tokenizer(*model)[1])
 
     def submit(self, request: Request) -> None:
         if self._asleep:

@@ -2,11 +2,13 @@
 
 import asyncio
 import inspect
+import logging
 import math
+import sys
 import threading
 import time
 from collections.abc import Awaitable, Callable
-from concurrent.futures import Future
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import suppress
 from functools import cache
 from queue import Empty, SimpleQueue
@@ -14,7 +16,10 @@ from typing import Any, NamedTuple
 
 from glassloop.rollout.rewards.grades import describe_error
 
+log = logging.getLogger(__name__)
+
 EnvCall = Callable[[], Any]
+BLOCKED_S = 5.0  # After a timeout, an event loop that does not stir for so long counts as blocked.
 _LOOP_LOCK = threading.Lock()
 
 
@@ -34,11 +39,19 @@ class EnvRunner:
         self._started: dict[str, float] = {}  # when each unfinished call began, oldest first
         self._results: SimpleQueue[tuple[str, CallResult]] = SimpleQueue()
 
-    def start(self, episode: str, call: EnvCall) -> None:
+    def start(self, episode: str, call: EnvCall | Future[Any]) -> None:
+        """A future stands for work that runs elsewhere, and so needs no thread."""
+        started = self._started[episode] = time.perf_counter()
+        if isinstance(call, Future):
+
+            def report(done: Future[Any]) -> None:
+                result = CallResult(time.perf_counter() - started, done.result())
+                self._results.put((episode, result))
+
+            return call.add_done_callback(report)
         if episode not in self._threads:
             self._threads[episode] = _EpisodeThread(episode, self._results)
-        self._started[episode] = time.perf_counter()
-        self._threads[episode].calls.put(call)
+        return self._threads[episode].calls.put(call)
 
     def poll(self, wait_s: float) -> list[tuple[str, CallResult]]:
         """The calls that have ended or run out of time. An episode makes none after a timeout."""
@@ -53,22 +66,26 @@ class EnvRunner:
             if time.perf_counter() - started < self._timeout:
                 break
             del self._started[episode]
-            self._threads[episode].awaited.cancel()
+            if thread := self._threads.get(episode):
+                thread.awaited.cancel()
             error = f"timed out after {self._timeout:g} s"
             ended.append((episode, CallResult(self._timeout, error=error, timed_out=True)))
+            _leave_blocked_loop()
         return ended
 
-    def end(self, episode: str, last: EnvCall) -> None:
+    def end(self, episode: str, last: EnvCall) -> Any:
         """End the thread after the call `last`. Python cannot stop a call that hangs before it."""
-        if thread := self._threads.pop(episode, None):
-            thread.calls.put(last)
-            thread.calls.put(None)
+        if not (thread := self._threads.pop(episode, None)):
+            return last()
+        thread.calls.put(last)
+        return thread.calls.put(None)
 
     def end_all(self, last: dict[str, EnvCall], wait_s: float = 5) -> None:
         threads, deadline = list(self._threads.values()), time.monotonic() + wait_s
-        for episode, thread in list(self._threads.items()):
+        for thread in threads:
             thread.awaited.cancel()
-            self.end(episode, last[episode])
+        closing = [self.end(episode, call) for episode, call in last.items()]
+        wait([future for future in closing if isinstance(future, Future)], wait_s)
         for thread in threads:
             thread.join(max(0, deadline - time.monotonic()))
 
@@ -105,11 +122,26 @@ async def _guarded(pending: Awaitable[Any]) -> Any:
 def on_shared_loop(pending: Awaitable[Any]) -> Future[Any]:
     """All episodes and steps share one event loop, since an async client works on only one."""
     with _LOOP_LOCK:
-        return asyncio.run_coroutine_threadsafe(_guarded(pending), _start_loop())
+        return asyncio.run_coroutine_threadsafe(_guarded(pending), _start_loop()[0])
+
+
+def _leave_blocked_loop() -> None:
+    """Async code that blocks for good would otherwise stop every later episode too."""
+    if wait([on_shared_loop(asyncio.sleep(0))], BLOCKED_S).not_done:
+        frame = sys._current_frames()[_start_loop()[1]]
+        log.warning(
+            f"Async code blocks the event loop that all episodes share, at line {frame.f_lineno} "
+            f"of {frame.f_code.co_filename}. Later episodes get a new loop. Await that call, or "
+            "make the function a plain one."
+        )
+        _start_loop.cache_clear()
 
 
 @cache
-def _start_loop() -> asyncio.AbstractEventLoop:
+def _start_loop() -> tuple[asyncio.AbstractEventLoop, int]:
+    """The loop, and the id of its thread."""
     loop = asyncio.new_event_loop()
-    threading.Thread(target=loop.run_forever, daemon=True).start()
-    return loop
+    # With the default of a few threads, slow tools in `asyncio.to_thread` would wait in line.
+    loop.set_default_executor(ThreadPoolExecutor(1024))
+    (thread := threading.Thread(target=loop.run_forever, daemon=True)).start()
+    return loop, thread.ident or 0

@@ -1,12 +1,12 @@
-"""Turns the setting `rollout.env` into a factory that makes an environment for each episode."""
+"""Turns `rollout.env` or `rollout.agent` into a factory that is called for each episode."""
 
 import logging
 from collections.abc import Callable
 from copy import deepcopy
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
-from glassloop.configs.schema import Config
+from glassloop.configs.schema import Config, RolloutConfig
 from glassloop.errors import UserError
 from glassloop.rollout.envs.calculator import calculator
 from glassloop.rollout.envs.retry import Retry
@@ -26,30 +26,31 @@ BUILT_IN = (*TOOL_ENVS, "retry")
 class Environments:
     make: Callable[[Problem], Any]
     timeout_s: float | None = None  # None for the built-in ones, which have their own deadlines
-    may_warn: bool = False
+    warned: set[str] = field(default_factory=set)  # what the run has warned of
 
-    def warn_of_limit(self) -> None:
-        if self.may_warn:
-            self.may_warn = False
-            log.warning(
-                "A limit on turns or tokens ended an episode before the environment had given a "
-                "reward, so it scores 0. To score such episodes, define on_limit(): see "
-                "docs/turns.md."
-            )
+    def warn_once(self, text: str) -> None:
+        if text not in self.warned:
+            self.warned.add(text)
+            log.warning(text)
 
 
-def is_users_own(name: str | None) -> bool:
-    """Whether the environment is the user's own, and so may supply the prompt and the reward."""
-    return name is not None and name not in BUILT_IN
+def is_users_own(rollout: RolloutConfig) -> bool:
+    """Whether the user's code plays the episodes, and so may supply the prompt and the reward."""
+    return rollout.has_turns and rollout.env not in BUILT_IN
 
 
-def may_change_prompt(name: str | None) -> bool:
-    """Whether the environment may add tools to the row's prompt, or replace the prompt."""
-    return name not in (None, "retry")
+def may_change_prompt(rollout: RolloutConfig) -> bool:
+    """Whether an episode may add tools to the row's prompt, or replace the prompt."""
+    return rollout.has_turns and rollout.env != "retry"
 
 
 def load_environments(config: Config, grader: Grader | None) -> Environments | None:
-    name = config.rollout.env
+    name, timeout_s = config.rollout.env, config.rollout.env_timeout_s
+    if config.rollout.agent:
+        from glassloop.rollout.agents.run import AgentRun  # It imports the HTTP server.
+
+        agent = load_callable(config.rollout.agent, "rollout.agent", "row", "endpoint")
+        return Environments(lambda problem: AgentRun(agent, problem, config.model.name), timeout_s)
     if name is None:
         return None
     if name in TOOL_ENVS:  # these keep no state, so all episodes share one
@@ -64,8 +65,7 @@ def load_environments(config: Config, grader: Grader | None) -> Environments | N
         return Environments(lambda problem: Retry(problem, grader, config.rollout.max_turns))
     env = load_callable(name, "rollout.env", "row", built_in=BUILT_IN)
     # Each episode gets a copy of the row, so that its changes reach no other episode.
-    timeout_s, scores_matter = config.rollout.env_timeout_s, bool(config.objective.policy_weight)
-    return Environments(lambda problem: env(deepcopy(problem.row)), timeout_s, scores_matter)
+    return Environments(lambda problem: env(deepcopy(problem.row)), timeout_s)
 
 
 def python(sandbox: Sandbox) -> ToolEnv:

@@ -33,6 +33,7 @@ class Syntax(NamedTuple):
 
 
 MALFORMED = ToolCall("", None)
+CALL_ID = re.compile("[A-Za-z0-9]{9}")  # Templates that show a call's id refuse any other form.
 _PYTHON_TAG = Syntax("<|python_tag|>")
 COMMON = (
     Syntax("<tool_call>", "<arg_key>", 2, "</arg_value>"),
@@ -56,6 +57,27 @@ def parse_calls(text: str) -> list[ToolCall]:
     ):
         return _from_json(text) or [MALFORMED]
     return []
+
+
+def before_calls(text: str, own: Syntax | None) -> str:
+    """What a turn says before its first call. Bare JSON has nothing before it."""
+    openers = [syntax.opener for syntax in (own, *COMMON) if syntax and syntax.opener in text]
+    said = text[: min(map(text.index, openers), default=0)]
+    return re.split("<[|｜]", said)[0].strip()  # Other marks may lead up to the opener.
+
+
+def typed_arguments(call: ToolCall, parameters: Any) -> dict[str, Any]:
+    """In tags every value is text, so decode the JSON of each that should be something else."""
+    arguments = dict(call.arguments or {})
+    for key, value in arguments.items():
+        # A schema of another shape leaves the value as it is.
+        with suppress(ValueError, RecursionError, LookupError, TypeError, AttributeError):
+            schema = parameters["properties"][key]
+            options = schema.get("anyOf") or [schema]
+            kinds = ["object" if "$ref" in own else own.get("type", "any") for own in options]
+            if not any("string" in kind or kind == "any" for kind in kinds):
+                arguments[key] = json.loads(value)
+    return arguments
 
 
 def _after_openers(text: str, syntaxes: Sequence[Syntax]) -> list[ToolCall]:

@@ -2,22 +2,19 @@
 
 import inspect
 import json
-import re
 from collections.abc import Callable
-from contextlib import suppress
 from functools import wraps
 from typing import Any
 
 from pydantic import ConfigDict, TypeAdapter, ValidationError
 
 from glassloop.rollout.envs.calls import on_shared_loop
-from glassloop.rollout.envs.tool_calls import ToolCall, parse_calls
+from glassloop.rollout.envs.tool_calls import CALL_ID, ToolCall, parse_calls, typed_arguments
 from glassloop.text import as_text, shortened, text_or_json
 from glassloop.trajectory import Message
 
 MAX_CALLS = 8
 MAX_REPLY = 1000
-_CALL_ID = re.compile("[A-Za-z0-9]{9}")  # Templates that show a call's id refuse any other form.
 _STRICT = ConfigDict(extra="forbid", coerce_numbers_to_str=True)
 
 
@@ -58,7 +55,7 @@ class ToolEnv:
             name = as_text(call.name[:64]) or next(iter(self._functions))
             content = shortened(as_text(reply), self._max_reply)
             messages.append({"role": "tool", "name": name, "content": content})
-            if isinstance(call.id, str) and _CALL_ID.fullmatch(call.id):
+            if isinstance(call.id, str) and CALL_ID.fullmatch(call.id):
                 messages[-1]["tool_call_id"] = call.id
         return messages, False, info
 
@@ -68,23 +65,13 @@ class ToolEnv:
             raise ToolError(f"The call is malformed: it needs a name and valid JSON. {usage}")
         if call.name not in self._functions:
             raise ToolError(f"There is no tool called {call.name[:64]}. {usage}")
+        schema = self.tools[list(self._functions).index(call.name)]["function"]["parameters"]
         try:
-            arguments = self._validators[call.name].validate_python(self._typed(call))
+            arguments = self._validators[call.name].validate_python(typed_arguments(call, schema))
         except ValidationError:
             raise ToolError(f"Wrong arguments. {usage}") from None
         reply = self._functions[call.name](**arguments)
         return text_or_json(on_shared_loop(reply).result() if inspect.isawaitable(reply) else reply)
-
-    def _typed(self, call: ToolCall) -> dict[str, Any]:
-        """In tags every value is text, so decode the JSON of each that should be something else."""
-        schema = self.tools[list(self._functions).index(call.name)]["function"]["parameters"]
-        arguments = dict(call.arguments or {})
-        for key, value in arguments.items():
-            kind = schema["properties"].get(key, {}).get("type", "string")
-            if isinstance(value, str) and "string" not in kind and kind != "any":
-                with suppress(ValueError, RecursionError):
-                    arguments[key] = json.loads(value)
-        return arguments
 
     def _usage(self, name: str) -> str:
         return " ".join(

@@ -20,7 +20,7 @@ class WorstStep:
         rollout = self._config.rollout
         self._response = min(rollout.response_limit(), task.max_len - task.train.longest)
         # An environment may lengthen the prompt, as far as the engine's context goes.
-        self._prompt = task.max_len - self._response if rollout.env else task.train.longest
+        self._prompt = task.max_len - self._response if rollout.has_turns else task.train.longest
         self._groups: list[Group] = []
 
     def sample(self) -> str:

@@ -85,7 +85,7 @@ def check_hints(config: Config, problems: Problems) -> None:
     """Self-distillation needs something to show its teacher."""
     if not config.teacher.self_distill:
         return
-    rewarded = config.has_reward or is_users_own(config.rollout.env)
+    rewarded = config.has_reward or is_users_own(config.rollout)
     if rewarded and config.objective.on_policy_fraction == 1:
         return
     if any(privileged(p, column) for p in problems for column in (CONTEXT, TEACHER_PROMPT)):

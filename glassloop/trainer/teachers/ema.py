@@ -67,8 +67,9 @@ class EmaTeacher(LocalTeacher):
         self._copy_to_model()
 
     def _as_input(self, sample: Sample) -> Sample:
-        hint = sample.trajectory.hint
-        return replace(sample, prompt_ids=hint.prompt_ids) if hint else sample
+        if not (hint := sample.trajectory.hint):
+            return sample
+        return replace(sample, prompt_ids=(hint.prompt_ids, *hint.later_prompts)[sample.segment])
 
     def _load(self, device: torch.device) -> Any:
         model = load_model(self._config.model, device)

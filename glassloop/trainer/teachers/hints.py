@@ -7,7 +7,7 @@ from glassloop.rollout.data.columns import find_field, from_cell, is_blank
 from glassloop.rollout.thinking import without_thinking
 from glassloop.rollout.tokenizer import ChatTokenizer
 from glassloop.text import as_text
-from glassloop.trajectory import Group, Hint, Opening, Problem
+from glassloop.trajectory import Group, Hint, Opening, Problem, Trajectory
 
 # The first column is TRL's, and adds to the question. The second is ms-swift's, and replaces it.
 CONTEXT, TEACHER_PROMPT = "privileged_context", "teacher_prompt"
@@ -38,12 +38,35 @@ def add_hints(group: Group, chat: ChatTokenizer, config: TeacherConfig) -> None:
         ]
         hint = chat.template.escape_special_tokens("\n\n".join(filter(None, parts)))
         if hint or question:
-            opening = trajectory.exchange.opening if trajectory.exchange else own
-            room = (chat.context or np.inf) - len(trajectory.response_ids)
-            limit = min(config.max_prompt_tokens, room)
-            ids = _prompt(chat, opening, question, hint, config.instruction, limit)
-            if ids is not None:
-                trajectory.hint = Hint(ids, bool(solution), bool(feedback))
+            prompts = _prompts(chat, trajectory, own, question, hint, config)
+            if prompts:
+                first, *later = prompts
+                trajectory.hint = Hint(first, bool(solution), bool(feedback), tuple(later))
+
+
+def _prompts(
+    chat: ChatTokenizer,
+    trajectory: Trajectory,
+    own: Opening,
+    question: str,
+    hint: str,
+    config: TeacherConfig,
+) -> list[np.ndarray]:
+    """The teacher's prompt for each segment, or none if the first has no room for the hint."""
+    exchange, prompts = trajectory.exchange, list[np.ndarray]()
+    segments = [(s.opening, s.span) for s in exchange.segments] if exchange else []
+    for opening, span in segments or [(exchange.opening if exchange else own, slice(None))]:
+        room = (chat.context or np.inf) - len(trajectory.response_ids[span])
+        limit = min(config.max_prompt_tokens, room)
+        # A later segment's last question is the agent's own, and must not be replaced.
+        asked, added = (
+            ("", "\n\n".join(filter(None, [question, hint]))) if prompts else (question, hint)
+        )
+        ids = _prompt(chat, opening, asked, added, config.instruction, limit)
+        if ids is None and not prompts:
+            break
+        prompts.append(opening.ids if ids is None else ids)
+    return prompts
 
 
 def _prompt(

@@ -1,6 +1,7 @@
 """A teacher behind a vLLM server. It is asked about each group as soon as that group has ended."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from itertools import count
 from typing import Any
 
 import numpy as np
@@ -12,9 +13,11 @@ from glassloop.rollout.engines.vllm_client import VllmClient
 from glassloop.trainer.divergence import TeacherOutput, TopTokens
 from glassloop.trainer.model.packing import DUMMY_SAMPLE, to_device
 from glassloop.trainer.teachers.base import Teacher
+from glassloop.trainer.update import samples_of
 from glassloop.trajectory import Group, Problem, Sample
 
-Answers = dict[tuple[str, int], TopK]  # by group id and repetition
+Key = tuple[str, int, int]  # a group id, a repetition and a segment
+Answers = dict[Key, TopK]
 
 
 class ServedTeacher(Teacher):
@@ -62,22 +65,22 @@ class ServedTeacher(Teacher):
 
     def _ask(self, groups: Sequence[Group]) -> Callable[[], Answers]:
         """Send the requests, and return a function that waits for their answers."""
-        asked = [(group, t) for group in groups for t in group.trajectories if len(t.response_ids)]
+        asked = [s for group in groups for s in samples_of(group, count()) if len(s.response_ids)]
         requests = []
-        for group, t in asked:
-            ids = np.append(group.prompt_of(t), t.response_ids)
-            requests.append((np.where(ids < self._width, ids, 0).tolist(), len(t.response_ids)))
+        for s in asked:
+            ids = np.append(s.prompt_ids, s.response_ids)
+            requests.append((np.where(ids < self._width, ids, 0).tolist(), len(s.response_ids)))
         wait = self._client.score(requests, self._k)
 
         def answers() -> Answers:
             found = {}
-            for (group, trajectory), top in zip(asked, wait(), strict=True):
-                top.logprobs[trajectory.response_ids >= self._width] = np.nan
-                found[group.group_id, trajectory.repetition_id] = top
+            for sample, top in zip(asked, wait(), strict=True):
+                top.logprobs[sample.response_ids >= self._width] = np.nan
+                found[_key(sample)] = top
             return found
 
         return answers
 
 
-def _key(sample: Sample) -> tuple[str, int]:
-    return sample.group_id, sample.trajectory.repetition_id
+def _key(sample: Sample) -> Key:
+    return sample.group_id, sample.trajectory.repetition_id, sample.segment

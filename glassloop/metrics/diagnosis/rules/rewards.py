@@ -202,7 +202,8 @@ _FAILURES = {
         0.01,
         "The environment failed",
         "It raises or hangs on what the model writes.",
-        "Read the trajectories' error column. Correct rollout.env, or raise rollout.env_timeout_s.",
+        "Read the trajectories' error column. Correct rollout.env or rollout.agent, or raise "
+        "rollout.env_timeout_s.",
     ),
     "unjudged": (
         0.5,
