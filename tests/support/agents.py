@@ -33,7 +33,7 @@ def user(text):
 def busy(row, endpoint):
     """Odd rows take turns 0 and 2 in one segment, and begin others at turns 1, 3 and 4."""
     first = [*endpoint.messages, ask(endpoint, endpoint.messages)]
-    if not sum(row["prompt"].encode()) % 2:
+    if not ord(row["prompt"].rstrip("?")[-1]) % 2:
         return score(ask(endpoint, [*first, user("More.")]))
     helped = ask(endpoint, [user("Help.")], max_tokens=5)
     ask(endpoint, [*first, user(f"It says {len(helped.content)}.")])

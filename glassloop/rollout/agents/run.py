@@ -82,14 +82,15 @@ class AgentRun:
         chat_server().dismiss(self._key)
         with self._lock:
             self._closed = True
-            for answer in list(self._unanswered):
-                answer.set_exception(ended())
             if self._task:
                 self._task.cancel()
             elif self._thread and not self._over.done():
                 # A thread that spins would slow all others for good. This raises SystemExit in it.
                 thread = ctypes.c_ulong(self._thread.ident or 0)
                 ctypes.pythonapi.PyThreadState_SetAsyncExc(thread, ctypes.py_object(SystemExit))
+            # The error comes second, or the stop could land in the clean-up that follows it.
+            for answer in list(self._unanswered):
+                answer.set_exception(ended())
         return self._over
 
     def _call(self, call: Callable[[], Any]) -> None:

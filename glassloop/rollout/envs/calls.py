@@ -38,6 +38,7 @@ class EnvRunner:
         self._threads: dict[str, _EpisodeThread] = {}
         self._started: dict[str, float] = {}  # when each unfinished call began, oldest first
         self._results: SimpleQueue[tuple[str, CallResult]] = SimpleQueue()
+        self._closing: set[Future[Any]] = set()  # one for each stopped agent that still cleans up
 
     def start(self, episode: str, call: EnvCall | Future[Any]) -> None:
         """A future stands for work that runs elsewhere, and so needs no thread."""
@@ -73,19 +74,22 @@ class EnvRunner:
             _leave_blocked_loop()
         return ended
 
-    def end(self, episode: str, last: EnvCall) -> Any:
+    def end(self, episode: str, last: EnvCall) -> None:
         """End the thread after the call `last`. Python cannot stop a call that hangs before it."""
-        if not (thread := self._threads.pop(episode, None)):
-            return last()
-        thread.calls.put(last)
-        return thread.calls.put(None)
+        if thread := self._threads.pop(episode, None):
+            thread.calls.put(last)
+            thread.calls.put(None)
+        elif isinstance(closing := last(), Future):
+            self._closing.add(closing)
+            closing.add_done_callback(self._closing.discard)
 
     def end_all(self, last: dict[str, EnvCall], wait_s: float = 5) -> None:
         threads, deadline = list(self._threads.values()), time.monotonic() + wait_s
         for thread in threads:
             thread.awaited.cancel()
-        closing = [self.end(episode, call) for episode, call in last.items()]
-        wait([future for future in closing if isinstance(future, Future)], wait_s)
+        for episode, call in last.items():
+            self.end(episode, call)
+        wait(self._closing.copy(), wait_s)
         for thread in threads:
             thread.join(max(0, deadline - time.monotonic()))
 

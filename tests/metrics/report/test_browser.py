@@ -5,6 +5,8 @@ import shutil
 from contextlib import contextmanager
 from statistics import fmean
 
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from support.reports import (
     CATEGORIES,
@@ -428,3 +430,25 @@ def test_a_live_run_opens_at_any_moment_and_keeps_the_view_as_it_grows(run, visi
         page.reload()
         assert set(steps_shown(page)) == {"Validation at step 0"}
         assert "step 8" in page.locator(".results .source td").nth(2).text_content()
+
+
+def test_an_agents_segments_are_one_column_in_the_order_of_their_turns(visit, tmp_path):
+    folder = write_run(tmp_path / "run", 1)
+    table = pq.read_table(path := folder / "trajectories/step_000001.parquet")
+    first, helper = table.to_pylist()[:2]
+    first["turn"] = [2 * turn for turn in first["turn"]]
+    helper |= {
+        "repetition_id": 0,
+        "segment": 1,
+        "prompt": MARKUP,
+        "turn": [1] * len(helper["turn"]),
+    }
+    pq.write_table(pa.Table.from_pylist([first, helper], table.schema), path)
+    write_report([folder])
+    with visit(folder) as page:
+        assert page.locator(".sample").count() == 1
+        assert page.locator(".turn").all_text_contents() == [
+            "turn 0, segment 0Let me check<result> 42 </result> ",
+            f"turn 1, segment 1{MARKUP}{helper['response']}",
+            "turn 2, segment 0So it is 42.",
+        ]
