@@ -6,7 +6,6 @@ glassloop train grpo model.name=M data.train=rows.jsonl rollout.agent=examples/v
 """
 
 import json
-import os
 
 import verifiers.v1 as vf
 from verifiers.v1.utils.generic import deep_merge
@@ -20,15 +19,11 @@ async def play(row: dict, endpoint) -> dict:
     env = vf.load_environment(vf.resolve_env_config(deep_merge(LOCAL, row["env"])))
     if (name := json.dumps(row["env"])) not in TASKS:
         TASKS[name] = list(env.taskset if env.taskset.bounded else env.taskset.take(10_000))
-    # The library reads a key only from a variable, so each episode has one of its own.
-    os.environ[variable := f"API_KEY_{id(endpoint)}"] = endpoint.api_key
-    client = vf.EvalClientConfig(base_url=endpoint.base_url, api_key_var=variable)
-    try:
-        async with env.serving():
-            task = TASKS[name][row["task"]]
-            episode = await env.run_episode(task, vf.ModelContext(endpoint.model, client))
-    finally:
-        del os.environ[variable]
+    key = {"api-key": endpoint.api_key}  # The library's usual key is one for the whole process.
+    client = vf.EvalClientConfig(base_url=endpoint.base_url, api_key_var="UNUSED", headers=key)
+    async with env.serving():
+        task = TASKS[name][row["task"]]
+        episode = await env.run_episode(task, vf.ModelContext(endpoint.model, client))
     if not episode.ok:  # Its reward would read as 0.
         error = episode.last_error or episode.traces[-1].last_error
         raise RuntimeError(f"{error.type}: {error.message}")

@@ -1,5 +1,6 @@
 """Runs a user's agent for one episode, and queues what it does for that episode to take up."""
 
+import asyncio
 import ctypes
 import inspect
 import threading
@@ -9,6 +10,7 @@ from concurrent.futures import Future
 from contextlib import suppress
 from copy import deepcopy
 from dataclasses import dataclass, field
+from functools import cache
 from typing import Any, NamedTuple
 
 from glassloop.rollout.agents.api import Answer, ChatRequest
@@ -37,6 +39,11 @@ class Asked(NamedTuple):
 class Returned(NamedTuple):
     value: Any = None
     error: str | None = None
+
+
+@cache
+def _start_lock(loop: asyncio.AbstractEventLoop) -> asyncio.Lock:
+    return asyncio.Lock()
 
 
 class AgentRun:
@@ -107,6 +114,10 @@ class AgentRun:
 
     async def _await(self, call: Callable[[], Awaitable[Any]]) -> None:
         try:
+            # Making a client blocks the loop for a moment. If all agents did so in one go, the
+            # first ones' connections would time out, so they start one at a time.
+            async with _start_lock(asyncio.get_running_loop()):
+                await asyncio.sleep(0)
             self._end(Returned(await call()))
         except BaseException as error:
             self._end(Returned(error=describe_error(error)))

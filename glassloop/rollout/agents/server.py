@@ -69,7 +69,8 @@ class ChatServer:
             return web.json_response(error.body, status=error.status)
 
     async def _route(self, request: web.Request) -> web.Response:
-        key = request.headers.get("Authorization", "").partition(" ")[2]
+        headers = request.headers
+        key = headers.get("api-key") or headers.get("Authorization", "").partition(" ")[2]
         if not (known := self._guests.get(key)):
             await asyncio.sleep(UNKNOWN_KEY_DELAY_S)
             raise ended()

@@ -19,6 +19,7 @@ from glassloop.rollout.rewards.grades import describe_error
 log = logging.getLogger(__name__)
 
 EnvCall = Callable[[], Any]
+SHARE_S = 0.1  # Agents share a process, so each gets this much more time for each one ahead of it.
 BLOCKED_S = 5.0  # After a timeout, an event loop that does not stir for so long counts as blocked.
 _LOOP_LOCK = threading.Lock()
 
@@ -36,13 +37,15 @@ class EnvRunner:
     def __init__(self, timeout_s: float | None) -> None:
         self._timeout = timeout_s or math.inf
         self._threads: dict[str, _EpisodeThread] = {}
-        self._started: dict[str, float] = {}  # when each unfinished call began, oldest first
+        self._deadlines: dict[str, float] = {}  # of the unfinished calls, oldest first
         self._results: SimpleQueue[tuple[str, CallResult]] = SimpleQueue()
         self._closing: set[Future[Any]] = set()  # one for each stopped agent that still cleans up
 
     def start(self, episode: str, call: EnvCall | Future[Any]) -> None:
         """A future stands for work that runs elsewhere, and so needs no thread."""
-        started = self._started[episode] = time.perf_counter()
+        started = time.perf_counter()
+        queued_s = SHARE_S * len(self._deadlines) if isinstance(call, Future) else 0
+        self._deadlines[episode] = started + queued_s + self._timeout
         if isinstance(call, Future):
 
             def report(done: Future[Any]) -> None:
@@ -58,15 +61,15 @@ class EnvRunner:
         """The calls that have ended or run out of time. An episode makes none after a timeout."""
         ended: list[tuple[str, CallResult]] = []
         with suppress(Empty):
-            while self._started:
+            while self._deadlines:
                 episode, result = self._results.get(timeout=0 if ended else wait_s)
-                if self._started.pop(episode, None) is not None:
+                if self._deadlines.pop(episode, None) is not None:
                     ended.append((episode, result))
-        while self._started:
-            episode, started = next(iter(self._started.items()))
-            if time.perf_counter() - started < self._timeout:
+        while self._deadlines:
+            episode, deadline = next(iter(self._deadlines.items()))
+            if time.perf_counter() < deadline:
                 break
-            del self._started[episode]
+            del self._deadlines[episode]
             if thread := self._threads.get(episode):
                 thread.awaited.cancel()
             error = f"timed out after {self._timeout:g} s"

@@ -1,7 +1,6 @@
 """Unchanged libraries train through their examples: verifiers, and the OpenAI Agents SDK."""
 
 import json
-import os
 from pathlib import Path
 
 import pytest
@@ -45,7 +44,7 @@ def test_an_environment_of_verifiers(step, models, monkeypatch, tmp_path):
     rollout = "{samples_per_prompt: 3, max_new_tokens: 24}"
     samples = step("verifiers_env.py:play", models(), rows, rollout)
 
-    assert len(samples) == 9 and not [name for name in os.environ if name.startswith("API_KEY_")]
+    assert len(samples) == 9
     for sample in samples:
         asked, first, again, second = (message["content"] for message in sample["messages"])
         assert again == "Again."

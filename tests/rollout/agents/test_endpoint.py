@@ -379,6 +379,14 @@ def test_an_async_agent_that_blocks_the_loop_stops_no_later_episode(stage, monke
     released.set()
 
 
+def test_agents_that_start_slowly_in_turn_do_not_time_each_other_out(stage):
+    async def agent(row, endpoint):
+        time.sleep(0.05)  # as when it makes a client
+        return 1
+
+    assert [t.grade.score for t in stage.play(agent, count=40, timeout_s=1.5)] == [1] * 40
+
+
 def test_sub_agents_may_ask_at_one_time(stage):
     def agent(row, endpoint):
         def converse(name):
