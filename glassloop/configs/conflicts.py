@@ -75,8 +75,9 @@ def doubts(config: "Config") -> Iterator[str]:
             "With objective.importance=none, nothing corrects for the older weights that sampled "
             f"the tokens which rollout.{'servers give' if rollout.servers else 'carry_over keeps'}."
         )
-    if rollout.agent and config.data.prefill:
-        yield "data.prefill has no effect with rollout.agent, which writes its own prompts."
+    if rollout.agent and (config.data.prefill or not config.data.chat_template):
+        key = "prefill" if config.data.prefill else "chat_template=false"
+        yield f"data.{key} has no effect with rollout.agent, whose prompts are whole chat messages."
     if rollout.concurrency and not rollout.servers:
         yield "rollout.concurrency has no effect without rollout.servers."
     own_signal = objective.distill_weight or objective.advantage or objective.step_advantage

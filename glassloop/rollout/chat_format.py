@@ -79,6 +79,10 @@ class ChatFormat:
             self._style = None
         self._has_tool_role = REPLY in render([ASKED, *self.turn(SAID, [_TOOL_REPLY])], True)
         self.ending = cache(self._ending)
+        # A template may move a system message that follows a turn to the top, or leave it out.
+        late = render([ASKED, _said(SAID), {"role": "system", "content": REPLY}, ASKED], True)
+        self.moves_late_system = REPLY in late.partition(SAID)[0]
+        self.drops_late_system = bool(late) and REPLY not in late
 
         own_blocks = tuple(self._learn_thinking())
         self.shows_thinking = bool(own_blocks)

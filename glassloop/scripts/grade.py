@@ -69,6 +69,11 @@ def run(args: argparse.Namespace) -> None:
             grades.append(future.result() if future else Grade(error="no response text"))
             print(json.dumps(_record(grades[-1])), flush=True)
     print(printable(_summary(grades)), file=sys.stderr)
+    if any(row.get("segment") and "repetition_id" in row for row in rows):
+        print(
+            "These rows are an agent's segments, so some episodes count twice or more.",
+            file=sys.stderr,
+        )
 
 
 def _prompt(cell: Any) -> Any:

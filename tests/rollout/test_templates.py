@@ -11,7 +11,7 @@ from os.path import commonprefix
 from pathlib import Path
 
 import pytest
-from support.agents import ask, play
+from support.agents import Recording, ask, play
 from support.reciting import marked_tokenizer, save_reciter
 from support.tiny import configure, open_model
 
@@ -143,3 +143,21 @@ def test_a_tool_episode_equals_the_templates_own_rendering(name, tmp_path, clust
     assert ("Is it 11?" in t.response) == any(m.to_dict().get("reasoning_content") for m in said)
     assert text.startswith(chat.decode(branch.opening.ids).replace("13", "12"))
     assert "12" in chat.decode(rewritten.opening.ids).partition("5+7")[2]
+
+
+@pytest.mark.parametrize("name", ["qwen3", "deepseek_r1_distill", "gptoss"])
+def test_a_system_message_that_an_agent_appends_is_seen_or_warned_of(
+    name, tmp_path, cluster, caplog
+):
+    config = configure(save_reciter(tmp_path, (FOLDER / f"{name}.jinja").read_text(), "a"))
+    chat = ChatTokenizer(config.model, config.data)
+    engine = Recording(TransformersEngine(open_model(tmp_path), chat.tokenizer, cluster.device))
+    context = EpisodeContext(config, chat, None, Sampling(1, stop_ids=chat.stop_ids), 590, 0)
+
+    def agent(row, endpoint):
+        late = [{"role": "system", "content": "Hurry."}, {"role": "user", "content": "So?"}]
+        ask(endpoint, [*endpoint.messages, ask(endpoint, endpoint.messages), *late])
+
+    play(engine, context, agent, [Problem("0", "", None, "Hi.", 12, {})])
+    is_seen = "Hurry." in chat.decode(engine.turns["0", 0][1][0].prompt_ids)
+    assert is_seen == (name != "gptoss") != ("leaves that out" in caplog.text)

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import dropwhile
 from secrets import token_hex
 from typing import Annotated, Any, Literal
 
@@ -63,7 +64,7 @@ class _Message(BaseModel):
         texts = [part.get("text") if isinstance(part, dict) else None for part in content]
         if not all(isinstance(text, str) for text in texts):
             raise ValueError(TEXT_ONLY)
-        return "".join(map(str, texts))
+        return "\n".join(map(str, texts))  # as vLLM's server does
 
 
 class ChatRequest(BaseModel):
@@ -114,6 +115,11 @@ class ChatRequest(BaseModel):
             raise ApiError(
                 f"{param or 'The request'} is invalid: {problem}.", param=param
             ) from None
+
+    @property
+    def has_late_system(self) -> bool:
+        is_system = [message.role in ("system", "developer") for message in self.messages]
+        return any(dropwhile(bool, is_system))
 
     def conversation(self) -> list[Message]:
         """The messages as dicts. Templates know no `developer`, and may need a reply's tool."""

@@ -1,5 +1,6 @@
 """An episode whose turns an agent asks for. Its requests are answered one after another."""
 
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -8,6 +9,7 @@ from glassloop.rollout.agents.run import AgentRun, Asked, Returned
 from glassloop.rollout.agents.segments import Place, Segments
 from glassloop.rollout.agents.turns import TurnReader
 from glassloop.rollout.chat import TemplateFailure
+from glassloop.rollout.envs.loops import ping_loops
 from glassloop.rollout.envs.returns import EnvFailure
 from glassloop.rollout.episode import Episode, EpisodeContext, Steps
 from glassloop.rollout.prompts import BYTES_PER_TOKEN
@@ -36,10 +38,8 @@ class AgentEpisode(Episode):
         assert context.envs
         self._envs, template = context.envs, context.chat.template
         self._exchange = Exchange(context.chat.opening(group.problem))
-        self._segments, self._reader = (
-            Segments(template),
-            TurnReader(template.format.shows_thinking),
-        )
+        self._segments = Segments(template)
+        self._reader = TurnReader(template.format.shows_thinking)
         self._limit: _Limit | None = None  # the refusal of the latest request, if it hit a limit
 
     def play(self) -> Steps:
@@ -50,14 +50,14 @@ class AgentEpisode(Episode):
                 self._conclude(returned)
         except EnvFailure as failure:
             self._fail(self._exchange, failure)
+            if failure.timed_out:  # The agent may be blocking the loop that others will need.
+                ping_loops()
 
     def trajectory(self) -> Trajectory:
         exchange = self._exchange
         for segment in self._segments.begun:
-            start, text = (
-                len(self._tokens.ids),
-                self._context.chat.response_text(segment.tokens.ids),
-            )
+            start = len(self._tokens.ids)
+            text = self._context.chat.response_text(segment.tokens.ids)
             self._tokens.extend(segment.tokens)
             span = slice(start, len(self._tokens.ids))
             exchange.segments.append(Segment(segment.opening, segment.messages, text, span))
@@ -79,58 +79,59 @@ class AgentEpisode(Episode):
                 event.answer.set_result((yield from self._answer(event)))
                 self._limit, refusals = None, 0
             except ApiError as refusal:
-                self._limit, refusals = (
-                    refusal if isinstance(refusal, _Limit) else None,
-                    refusals + 1,
-                )
+                self._limit = refusal if isinstance(refusal, _Limit) else None
+                refusals += 1
                 event.answer.set_exception(refusal)
         return Returned(error=f"went on asking after {MAX_REFUSALS} refusals in a row")
 
     def _answer(self, asked: Asked) -> Steps:
-        request, context = asked.request, self._context
-        self._tell_of_overruled(request)
-        wanted, stops = request.max_completion_tokens or request.max_tokens, context.sampling.stop
-        answer = Answer(context.config.model.name, [], 0, 0)
-        for _ in range(request.n or 1):
-            place = self._place(asked)
-            room, tokens = self._room(place), place.segment.tokens
-            sampling = replace(
-                context.sampling,
-                max_new_tokens=min(room, wanted or room),
-                stop=tuple(dict.fromkeys([*stops, *request.stop])),
-            )
-            answer.prompt_tokens = place.context
-            self._segments.enter(place)
-            self._exchange.opening, start = self._segments.begun[0].opening, len(tokens.ids)
-            text = yield from self._extend(place.segment.opening.ids, tokens, sampling)
-            message, *echoes = self._reader.read(text, request)
-            self._segments.note_turn(place, text, [message, *echoes])
+        """If the tokens run out between its choices, a request gets those that it has by then."""
+        request, config = asked.request, self._context.config
+        self._tell_of_what_is_lost(request)
+        if self._turn_count + (request.n or 1) > config.rollout.max_turns:
+            text = f"This request would pass rollout.max_turns={config.rollout.max_turns}."
+            raise _Limit("max_turns", text, "max_turns")
+        answer = Answer(config.model.name, [], 0, 0)
+        yield from self._add_choice(asked, answer)
+        with suppress(_Limit):
+            for _ in range(1, request.n or 1):
+                yield from self._add_choice(asked, answer)
+        return answer
+
+    def _add_choice(self, asked: Asked, answer: Answer) -> Steps:
+        request, sampling, place = asked.request, self._context.sampling, self._place(asked)
+        room, tokens = self._room(place), place.segment.tokens
+        sampling = replace(
+            sampling,
+            max_new_tokens=min(room, request.max_completion_tokens or request.max_tokens or room),
+            stop=tuple(dict.fromkeys([*sampling.stop, *request.stop])),
+        )
+        answer.prompt_tokens = place.context
+        self._segments.enter(place)
+        self._exchange.opening, start = self._segments.begun[0].opening, len(tokens.ids)
+        text = yield from self._extend(place.segment.opening.ids, tokens, sampling)
+        message, echoes = self._reader.read(text, request)
+        self._segments.note_turn(place, text, echoes)
+        if not self._env.has_ended:  # A turn that comes too late for the agent is not its last.
             self._exchange.messages += [*place.replies, place.segment.messages[-1]]
 
-            reason = "tool_calls" if "tool_calls" in message else "stop"
-            scored = zip(tokens.ids[start:], tokens.logprobs[start:], strict=True)
-            logprobs = [self._logprob(*pair) for pair in scored if request.logprobs]
-            answer.completion_tokens += len(tokens.ids) - start
-            answer.choices.append(
-                {
-                    "message": message,
-                    "finish_reason": reason if self._finish_reason == "stop" else "length",
-                    "logprobs": {"content": logprobs} if logprobs else None,
-                }
-            )
-        return answer
+        reason = "tool_calls" if "tool_calls" in message else "stop"
+        scored = zip(tokens.ids[start:], tokens.logprobs[start:], strict=True)
+        logprobs = [self._logprob(*pair) for pair in scored if request.logprobs]
+        answer.completion_tokens += len(tokens.ids) - start
+        answer.choices.append(
+            {
+                "message": message,
+                "finish_reason": reason if self._finish_reason == "stop" else "length",
+                "logprobs": {"content": logprobs} if logprobs else None,
+            }
+        )
 
     def _place(self, asked: Asked) -> Place:
         """Where the turn goes in the episode's tokens, unless a limit has been reached."""
-        request, turns = asked.request, self._context.config.rollout.max_turns
+        request = asked.request
         if self._finish_reason == "loop":
-            raise _Limit(
-                "loop", "The model's last turn was a loop, which ends the episode.", "loop"
-            )
-        if self._turn_count == turns:
-            raise _Limit(
-                "max_turns", f"The episode has had its rollout.max_turns={turns}.", "max_turns"
-            )
+            raise _Limit("loop", "The model's last turn was a loop, which ends an episode.", "loop")
         if asked.size > BYTES_PER_TOKEN * self._context.max_len:  # It is not worth tokenising.
             raise self._too_long(f"{asked.size:,} bytes")
         args = self.group.problem.template_args | (request.chat_template_kwargs or {})
@@ -167,6 +168,13 @@ class AgentEpisode(Episode):
         limit = self._limit if self._turn_count else None
         if returned.error and not limit:
             raise EnvFailure(returned.error)
+        if limit and returned.error and str(limit) not in returned.error:
+            self._exchange.errors += 1
+            self._envs.warn_once(
+                f"After a request was refused for a limit, the agent {returned.error}. That is "
+                "taken as a return of None, and counted as a tool error.",
+                topic="raised after a limit",
+            )
         if limit:
             self._exchange.out_of_turns = limit.finish_reason == "max_turns"
             if self._finish_reason == "stop":
@@ -189,7 +197,7 @@ class AgentEpisode(Episode):
             "Return a score, also after a request is refused: see docs/agents.md."
         )
 
-    def _tell_of_overruled(self, request: ChatRequest) -> None:
+    def _tell_of_what_is_lost(self, request: ChatRequest) -> None:
         context, form = self._context, self._context.chat.template.format
         asked = request.overruled(context.sampling, context.config.model.name)
         if new := [name for name in asked if name not in self._envs.warned]:
@@ -198,6 +206,11 @@ class AgentEpisode(Episode):
                 f"The agent asks for {', '.join(f'{n:.40}={asked[n]:.60}' for n in new):.400}, "
                 "which has no effect. The model and its sampling are the run's, so that the "
                 "log-probs stay right: see docs/agents.md."
+            )
+        if form.drops_late_system and request.has_late_system:
+            self._envs.warn_once(
+                "The agent sends a system message after other messages, and the model's chat "
+                "template leaves that out. Send it as a user's message."
             )
         if request.tools and form.unreadable_call and form.describes_tools:
             self._envs.warn_once(

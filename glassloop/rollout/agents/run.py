@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 from glassloop.rollout.agents.api import Answer, ChatRequest
 from glassloop.rollout.agents.server import chat_server, ended
-from glassloop.rollout.envs.calls import on_shared_loop
+from glassloop.rollout.envs.loops import on_free_loop
 from glassloop.rollout.rewards.grades import describe_error
 from glassloop.trajectory import Message, Problem
 
@@ -62,10 +62,14 @@ class AgentRun:
         endpoint = Endpoint(chat_server().base_url, self._key, model, messages)
         call = lambda: agent(deepcopy(problem.row), endpoint)  # noqa: E731
         if any(map(inspect.iscoroutinefunction, (agent, type(agent).__call__))):
-            self._task = on_shared_loop(self._await(call))
+            self._task = on_free_loop(self._await(call))
         else:
             self._thread = threading.Thread(target=self._call, args=[call], daemon=True)
             self._thread.start()
+
+    @property
+    def has_ended(self) -> bool:
+        return self._over.done()
 
     def next_event(self) -> Future[Asked | Returned]:
         """The oldest request, or what the agent returned."""
@@ -76,7 +80,7 @@ class AgentRun:
 
     def ask(self, request: ChatRequest, size: int) -> Future[Answer]:
         with self._lock:
-            if self._closed or self._over.done():
+            if self._closed or self.has_ended:
                 raise ended()
             self._unanswered.add(answer := Future[Answer]())
             answer.add_done_callback(self._unanswered.discard)
@@ -91,7 +95,7 @@ class AgentRun:
             self._closed = True
             if self._task:
                 self._task.cancel()
-            elif self._thread and not self._over.done():
+            elif self._thread and not self.has_ended:
                 # A thread that spins would slow all others for good. This raises SystemExit in it.
                 thread = ctypes.c_ulong(self._thread.ident or 0)
                 ctypes.pythonapi.PyThreadState_SetAsyncExc(thread, ctypes.py_object(SystemExit))
@@ -109,7 +113,7 @@ class AgentRun:
             if not inspect.isawaitable(value):
                 return self._end(Returned(value))
             with self._lock:  # It was an async function behind a plain one.
-                self._task = on_shared_loop(self._await(lambda: value))
+                self._task = on_free_loop(self._await(lambda: value))
         return None
 
     async def _await(self, call: Callable[[], Awaitable[Any]]) -> None:

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from glassloop.rollout.chat import ChatTemplate, TemplateFailure
+from glassloop.rollout.thinking import TurnText, thinking_of, without_thinking
 from glassloop.rollout.turn import TokenLog
 from glassloop.trajectory import Message, Opening
 
@@ -67,7 +68,9 @@ class Segments:
             # Several turns may read the same. The newest that can be extended is taken.
             end = max(reversed(self._turn_ends[digests[known]]), key=lambda end: end.is_last)
             replies = messages[known:]
-            if end.is_last or all(reply["role"] != "assistant" for reply in replies):
+            roles = {reply["role"] for reply in replies}
+            changes_top = "system" in roles and self._template.format.moves_late_system
+            if (end.is_last or "assistant" not in roles) and not changes_top:
                 with suppress(TemplateFailure):
                     return self._after(end, messages, replies, digests[-1])
         opening = self._template.opening(self._written(messages), tools, args=args)
@@ -115,12 +118,13 @@ class Segments:
 
 
 def _meaning(message: Message) -> list[Any]:
-    """Frameworks may strip a turn's text, drop its thinking, and reformat its calls' JSON."""
+    """Frameworks may change the spaces around a turn's parts, and the layout of its calls' JSON."""
     if message["role"] != "assistant":
         return [message["role"], message["content"]]
     functions = [call["function"] for call in message.get("tool_calls", ())]
     calls = [[function["name"], _decoded(function["arguments"])] for function in functions]
-    return ["assistant", (message["content"] or "").strip(), calls]
+    text = TurnText(message["content"] or "")
+    return ["assistant", thinking_of(text), without_thinking(text).strip(), calls]
 
 
 def _decoded(arguments: Any) -> Any:

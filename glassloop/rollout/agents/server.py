@@ -116,8 +116,12 @@ def chat_server() -> ChatServer:
     with suppress(ValueError, OSError):
         most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
-    # HTTP clients would send even a request for loopback to a proxy that the environment names.
-    if (proxies := getproxies()).keys() - {"no"} and proxies.get("no") != "*":
+    return ChatServer()
+
+
+def bypass_proxies() -> None:
+    """HTTP clients would send even a request for loopback to a proxy that the environment names."""
+    proxies = getproxies()
+    if proxies.keys() - {"no"} and not {"*", HOST}.intersection(proxies.get("no", "").split(",")):
         exempt = ",".join(filter(None, [proxies.get("no"), HOST]))
         os.environ.update(no_proxy=exempt, NO_PROXY=exempt)
-    return ChatServer()

@@ -19,21 +19,27 @@ class TurnReader:
         self._shows_thinking = shows_thinking  # whether the chat template knows thinking
         self._call_ids: set[str] = set()
 
-    def read(self, turn: TurnText, request: ChatRequest) -> list[Message]:
-        """The message, followed by any other form in which an agent may send it back."""
+    def read(self, turn: TurnText, request: ChatRequest) -> tuple[Message, list[Message]]:
+        """The message, and the forms in which an agent may send it back."""
         stops = [(turn.index(stop), stop) for stop in request.stop if stop in turn]
         end, stop = min(stops, default=(len(turn), ""))
         # Any other model writes marks of thinking only if it is told to, for the agent to read.
         thinks = self._shows_thinking or bool(turn.lead)
         marks = turn.marks if thinks else replace(turn.marks, blocks=())
         said = TurnText.of(turn[:end], marks, turn.lead)
-        message: Message = {"role": "assistant", "content": without_thinking(said)}
-        if thinking := thinking_of(said):
-            message |= {"content": message["content"].lstrip(), "reasoning_content": thinking}
+        answer, thinking = without_thinking(said), thinking_of(said)
+        message: Message = {"role": "assistant", "content": answer}
+        if outside_thinking(said) != said:
+            message["content"] = answer.lstrip()
+        if thinking:
+            message["reasoning_content"] = thinking
         if calls := self._calls(TurnText.of(said, turn.marks, turn.lead), request):
             content = before_calls(outside_thinking(said), marks.calls)
-            return [message | {"content": content or None, "tool_calls": calls}]
-        return [message, message | {"content": message["content"] + stop}][: 1 + bool(stop)]
+            message |= {"content": content or None, "tool_calls": calls}
+        # It may come back with its stop text, or with its thinking in its content.
+        starts, ends = {"", thinking and f"<think>{thinking}</think>"}, {"", stop}
+        texts = (start + (message["content"] or "") + end for start in starts for end in ends)
+        return message, [message | {"content": text} for text in texts]
 
     def _calls(self, turn: TurnText, request: ChatRequest) -> list[dict[str, Any]]:
         """If a call is malformed there are none, and the agent gets the whole turn as text."""

@@ -1,27 +1,20 @@
 """Runs the methods of environments under a deadline, so that they never block the sampler."""
 
-import asyncio
 import inspect
-import logging
 import math
-import sys
 import threading
 import time
-from collections.abc import Awaitable, Callable
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from collections.abc import Callable
+from concurrent.futures import Future, wait
 from contextlib import suppress
-from functools import cache
 from queue import Empty, SimpleQueue
 from typing import Any, NamedTuple
 
+from glassloop.rollout.envs.loops import on_shared_loop
 from glassloop.rollout.rewards.grades import describe_error
-
-log = logging.getLogger(__name__)
 
 EnvCall = Callable[[], Any]
 SHARE_S = 0.1  # Agents share a process, so each gets this much more time for each one ahead of it.
-BLOCKED_S = 5.0  # After a timeout, an event loop that does not stir for so long counts as blocked.
-_LOOP_LOCK = threading.Lock()
 
 
 class CallResult(NamedTuple):
@@ -74,7 +67,6 @@ class EnvRunner:
                 thread.awaited.cancel()
             error = f"timed out after {self._timeout:g} s"
             ended.append((episode, CallResult(self._timeout, error=error, timed_out=True)))
-            _leave_blocked_loop()
         return ended
 
     def end(self, episode: str, last: EnvCall) -> None:
@@ -117,38 +109,3 @@ class _EpisodeThread(threading.Thread):
                 failure = describe_error(error)
             result = CallResult(time.perf_counter() - started, value, failure)
             self._results.put((self.name, result))
-
-
-async def _guarded(pending: Awaitable[Any]) -> Any:
-    try:
-        return await pending
-    except (SystemExit, KeyboardInterrupt) as error:  # these would end the loop for everyone
-        raise RuntimeError(f"{type(error).__name__}({error})") from None
-
-
-def on_shared_loop(pending: Awaitable[Any]) -> Future[Any]:
-    """All episodes and steps share one event loop, since an async client works on only one."""
-    with _LOOP_LOCK:
-        return asyncio.run_coroutine_threadsafe(_guarded(pending), _start_loop()[0])
-
-
-def _leave_blocked_loop() -> None:
-    """Async code that blocks for good would otherwise stop every later episode too."""
-    if wait([on_shared_loop(asyncio.sleep(0))], BLOCKED_S).not_done:
-        frame = sys._current_frames()[_start_loop()[1]]
-        log.warning(
-            f"Async code blocks the event loop that all episodes share, at line {frame.f_lineno} "
-            f"of {frame.f_code.co_filename}. Later episodes get a new loop. Await that call, or "
-            "make the function a plain one."
-        )
-        _start_loop.cache_clear()
-
-
-@cache
-def _start_loop() -> tuple[asyncio.AbstractEventLoop, int]:
-    """The loop, and the id of its thread."""
-    loop = asyncio.new_event_loop()
-    # With the default of a few threads, slow tools in `asyncio.to_thread` would wait in line.
-    loop.set_default_executor(ThreadPoolExecutor(1024))
-    (thread := threading.Thread(target=loop.run_forever, daemon=True)).start()
-    return loop, thread.ident or 0

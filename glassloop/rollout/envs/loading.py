@@ -28,9 +28,9 @@ class Environments:
     timeout_s: float | None = None  # None for the built-in ones, which have their own deadlines
     warned: set[str] = field(default_factory=set)  # what the run has warned of
 
-    def warn_once(self, text: str) -> None:
-        if text not in self.warned:
-            self.warned.add(text)
+    def warn_once(self, text: str, topic: str = "") -> None:
+        if (topic or text) not in self.warned:
+            self.warned.add(topic or text)
             log.warning(text)
 
 
@@ -48,7 +48,9 @@ def load_environments(config: Config, grader: Grader | None) -> Environments | N
     name, timeout_s = config.rollout.env, config.rollout.env_timeout_s
     if config.rollout.agent:
         from glassloop.rollout.agents.run import AgentRun  # It imports the HTTP server.
+        from glassloop.rollout.agents.server import bypass_proxies
 
+        bypass_proxies()  # The agent's file may make a client when it is imported.
         agent = load_callable(config.rollout.agent, "rollout.agent", "row", "endpoint")
         return Environments(lambda problem: AgentRun(agent, problem, config.model.name), timeout_s)
     if name is None:

@@ -5,6 +5,8 @@ import json
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from functools import reduce
+from operator import getitem
 from typing import Any, NamedTuple
 
 from glassloop.rollout.thinking import TurnText, outside_thinking
@@ -72,12 +74,19 @@ def typed_arguments(call: ToolCall, parameters: Any) -> dict[str, Any]:
     for key, value in arguments.items():
         # A schema of another shape leaves the value as it is.
         with suppress(ValueError, RecursionError, LookupError, TypeError, AttributeError):
-            schema = parameters["properties"][key]
-            options = schema.get("anyOf") or [schema]
-            kinds = ["object" if "$ref" in own else own.get("type", "any") for own in options]
-            if not any("string" in kind or kind == "any" for kind in kinds):
+            if not _allows_text(parameters["properties"][key], parameters):
                 arguments[key] = json.loads(value)
     return arguments
+
+
+def _allows_text(schema: Any, root: Any) -> bool:
+    if "$ref" in schema:
+        return _allows_text(reduce(getitem, schema["$ref"].split("/")[1:], root), root)
+    if options := schema.get("anyOf") or schema.get("oneOf") or schema.get("allOf"):
+        return any(_allows_text(option, root) for option in options)
+    if "type" not in schema and "enum" in schema:
+        return any(isinstance(value, str) for value in schema["enum"])
+    return "string" in (kind := schema.get("type", "any")) or kind == "any"
 
 
 def _after_openers(text: str, syntaxes: Sequence[Syntax]) -> list[ToolCall]:

@@ -8,7 +8,7 @@ from typing import Any
 
 from pydantic import ConfigDict, TypeAdapter, ValidationError
 
-from glassloop.rollout.envs.calls import on_shared_loop
+from glassloop.rollout.envs.loops import on_shared_loop
 from glassloop.rollout.envs.tool_calls import CALL_ID, ToolCall, parse_calls, typed_arguments
 from glassloop.text import as_text, shortened, text_or_json
 from glassloop.trajectory import Message

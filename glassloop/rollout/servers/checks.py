@@ -10,7 +10,7 @@ from typing import Any
 from glassloop.configs.schema import Config
 from glassloop.errors import UserError
 from glassloop.rollout.engines.vllm_client import KEY_VARIABLE
-from glassloop.rollout.envs.calls import on_shared_loop
+from glassloop.rollout.envs.loops import on_shared_loop
 from glassloop.rollout.servers.connection import Server, ServerFault
 from glassloop.rollout.servers.protocol import LEASE_S, Info, shape_of
 

@@ -26,8 +26,9 @@ from support.tiny import END, TEMPLATE, configure, open_model, plain_scores
 from glassloop.rollout.agents.api import MAX_REQUEST_BYTES
 from glassloop.rollout.engines.base import Sampling
 from glassloop.rollout.engines.transformers_engine import TransformersEngine
-from glassloop.rollout.envs import calls
+from glassloop.rollout.envs import calls, loops
 from glassloop.rollout.envs.loading import load_environments
+from glassloop.rollout.envs.tool_calls import ToolCall, typed_arguments
 from glassloop.rollout.episode import EpisodeContext
 from glassloop.rollout.rewards.grader import Grader
 from glassloop.rollout.sampler import Sampler
@@ -169,7 +170,7 @@ def test_usage_limits_and_log_probs_are_the_real_ones(stage):
 
     assert len(stage.run(agent).exchange.segments) == 3
     ((request, short), *others), (first, second) = *stage.seen.turns.values(), got
-    assert stage.chat.decode(request.prompt_ids) == "<s>system: ab\nassistant:"
+    assert stage.chat.decode(request.prompt_ids) == "<s>system: a\nb\nassistant:"
     assert first.usage.prompt_tokens == len(request.prompt_ids) == first.usage.total_tokens - 3
     assert first.choices[0].finish_reason == "length"
     assert [token.logprob for token in first.choices[0].logprobs.content] == short.logprobs
@@ -300,16 +301,25 @@ def test_it_listens_on_loopback_and_a_key_ends_with_its_episode(stage):
     assert {s.laddr.ip for s in sockets if s.laddr.port == port} == {"127.0.0.1"}
 
 
-def test_no_proxy_gets_a_request_and_the_limit_on_open_files_is_raised():
-    code = (
-        "import httpx, resource; from glassloop.rollout.agents.server import chat_server\n"
-        "resource.setrlimit(7, (64, 4096))\n"
-        "print(httpx.get(chat_server().base_url).status_code, resource.getrlimit(7)[0])"
-    )
+def test_no_proxy_gets_a_request_and_the_limit_on_open_files_is_raised(tmp_path):
+    (tmp_path / "own.py").write_text("import httpx\nclient = httpx.Client()\nf = lambda a, b: 0")
+    code = """
+import resource
+from glassloop import load_config
+from glassloop.rollout.agents.server import chat_server
+from glassloop.rollout.envs.loading import load_environments
+
+resource.setrlimit(resource.RLIMIT_NOFILE, (64, 1000))
+load_environments(load_config(None, ["model.name=m", "rollout.agent=own:f"]), None)
+from own import client
+print(client.get(chat_server().base_url).status_code, resource.getrlimit(resource.RLIMIT_NOFILE)[0])
+"""
     environment = {key: value for key, value in os.environ.items() if "proxy" not in key.lower()}
     environment["HTTP_PROXY"] = "http://127.0.0.1:1"
-    output = subprocess.check_output([sys.executable, "-c", code], env=environment, text=True)
-    assert output.split() == ["401", "4096"]
+    output = subprocess.check_output(
+        [sys.executable, "-c", code], env=environment, cwd=tmp_path, text=True
+    )
+    assert output.split() == ["401", "1000"]
 
 
 def test_an_agent_that_goes_wrong_ends_only_its_own_episode(stage):
@@ -332,13 +342,13 @@ def test_an_agent_that_goes_wrong_ends_only_its_own_episode(stage):
         )
 
     names = ["raises", "exits", "sleeps", "text", "stubborn", "endless", "fine"]
-    found = dict(zip(names, stage.play(agent, names, timeout_s=2), strict=True))
-    (found["spins"],) = stage.play(agent, ["spins"], timeout_s=0.5)
+    found = dict(zip(names, stage.play(agent, names, timeout_s=3), strict=True))
+    (found["spins"],) = stage.play(agent, ["spins"], timeout_s=2)
     for name, reason, error in [
         ("raises", "error", "the agent raised ZeroDivisionError"),
         ("exits", "error", "the agent raised SystemExit"),
-        ("sleeps", "timeout", "the agent timed out after 2 s"),
-        ("spins", "timeout", "the agent timed out after 0.5 s"),
+        ("sleeps", "timeout", "the agent timed out after 3 s"),
+        ("spins", "timeout", "the agent timed out after 2 s"),
     ]:
         assert found[name].finish_reason == reason and found[name].grade.error.startswith(error)
         assert found[name].num_turns == 1 and found[name].loss_mask.any()
@@ -365,18 +375,90 @@ def test_an_agent_may_score_an_episode_that_its_token_limit_has_ended(stage):
 
 
 def test_an_async_agent_that_blocks_the_loop_stops_no_later_episode(stage, monkeypatch, caplog):
-    monkeypatch.setattr(calls, "BLOCKED_S", 0.2)
-    released = threading.Event()
+    monkeypatch.setattr(loops, "BLOCKED_S", 0.2)
+    released, used = threading.Event(), []
 
     async def agent(row, endpoint):
+        used.append(asyncio.get_running_loop())
         row["prompt"] == "fine" or released.wait(60)
         return 1
 
+    monkeypatch.setattr(calls.EnvRunner.end_all, "__defaults__", (0,))
+    assert stage.play(agent, timeout_s=1)[0].finish_reason == "timeout"
     with caplog.at_level(logging.WARNING):
-        assert stage.play(agent, timeout_s=0.2)[0].finish_reason == "timeout"
+        assert stage.play(agent, ["fine"])[0].grade.score == 1
     assert any("blocks the event loop" in message for message in caplog.messages)
-    assert stage.play(agent, ["fine"])[0].grade.score == 1
     released.set()
+    loops.on_shared_loop(asyncio.sleep(0.1)).result()
+    stage.play(agent, ["fine"])
+    assert used[0] is used[2] is not used[1]  # Locks and clients belong to the first.
+
+
+def test_a_tool_that_exits_in_a_task_of_its_own_ends_only_its_episode(stage):
+    async def tool(name):
+        name == "fine" or sys.exit()
+
+    async def agent(row, endpoint):
+        await asyncio.gather(tool(row["prompt"]))
+        return await asyncio.sleep(0.1, 1)
+
+    exited, fine = stage.play(agent, ["exits", "fine"])
+    assert "raised SystemExit" in exited.grade.error and fine.grade.score == 1
+
+
+def test_choices_that_would_pass_the_limit_are_not_sampled_and_a_later_bug_is_told(stage, caplog):
+    def agent(row, endpoint):
+        ask(endpoint, HELLO)
+        with pytest.raises(openai.BadRequestError, match="max_turns=4"):
+            ask(endpoint, HELLO, n=4)
+        return row["no such column"]
+
+    with caplog.at_level(logging.WARNING):
+        t = stage.run(agent)
+    assert (t.num_turns, t.exchange.errors) == (1, 1) and "raised KeyError" in caplog.text
+
+
+def test_a_turn_that_comes_after_the_agents_end_is_not_the_one_to_grade(stage, monkeypatch):
+    said, gave_up, poll = [], threading.Event(), stage.engine.poll
+    monkeypatch.setattr(
+        stage.engine, "poll", lambda: [] if said and not gave_up.wait(0.01) else poll()
+    )
+
+    def agent(row, endpoint):
+        said.append(ask(endpoint, HELLO).content)
+        with pytest.raises(openai.APITimeoutError):
+            ask(endpoint, HELLO, timeout=0.5)
+        threading.Timer(0.3, gave_up.set).start()
+
+    t = stage.run(agent)
+    assert (t.num_turns, t.last_turn) == (2, said[0])
+
+
+@pytest.mark.parametrize(
+    ("echoed", "segments"), [("<think>\nHm.\n</think>\n\nFine.", 1), ("Fine.", 2)]
+)
+def test_thinking_in_the_content_may_be_spaced_anew_but_not_removed(reciting, echoed, segments):
+    def agent(row, endpoint):
+        assert ask(endpoint, HELLO).content == "<think>Hm.</think>Fine."
+        ask(endpoint, [*HELLO, {"role": "assistant", "content": echoed}, user("?")], max_tokens=1)
+
+    assert len(reciting("<think>Hm.</think>Fine.").run(agent).exchange.segments) == segments
+
+
+@pytest.mark.parametrize(
+    ("schema", "value"),
+    [
+        ({"$ref": "#/$defs/Digit"}, "1"),
+        ({"oneOf": [{"type": "integer"}, {"$ref": "#/$defs/Digit"}]}, "1"),
+        ({"$ref": "#/nowhere"}, "1"),
+        (True, "1"),
+        ({"enum": [1, 2]}, 1),
+        ({"oneOf": [{"type": "integer"}, {"type": "null"}]}, 1),
+    ],
+)
+def test_an_argument_stays_text_wherever_its_schema_allows_that(schema, value):
+    parameters = {"properties": {"a": schema}, "$defs": {"Digit": {"enum": ["1", "2"]}}}
+    assert typed_arguments(ToolCall("f", {"a": "1"}), parameters) == {"a": value}
 
 
 def test_agents_that_start_slowly_in_turn_do_not_time_each_other_out(stage):

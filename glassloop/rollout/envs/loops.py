@@ -1,0 +1,83 @@
+"""The event loop for users' async code. All episodes share it, as an async client needs."""
+
+import asyncio
+import logging
+import sys
+import threading
+import time
+from collections.abc import Awaitable
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextlib import suppress
+from itertools import count
+from typing import Any
+
+log = logging.getLogger(__name__)
+
+BLOCKED_S = 5.0  # A loop that does not answer a ping for so long counts as blocked.
+
+
+class _Loop(threading.Thread):
+    def __init__(self) -> None:
+        super().__init__(daemon=True)
+        self._loop = asyncio.new_event_loop()
+        # With the default of a few threads, slow tools in `asyncio.to_thread` would wait in line.
+        self._loop.set_default_executor(ThreadPoolExecutor(1024))
+        self._ping: Future[None] | None = None
+        self._due, self._warned = 0.0, False
+        self.start()
+
+    def run(self) -> None:
+        while True:  # A task that calls sys.exit ends only itself, and whatever awaits it.
+            with suppress(SystemExit, KeyboardInterrupt):
+                self._loop.run_forever()
+
+    def submit(self, pending: Awaitable[Any]) -> Future[Any]:
+        return asyncio.run_coroutine_threadsafe(_guarded(pending), self._loop)
+
+    def ping(self) -> None:
+        if not self._ping or self._ping.done():
+            self._ping, self._due = self.submit(asyncio.sleep(0)), time.monotonic() + BLOCKED_S
+
+    def is_blocked(self) -> bool:
+        if not self._ping or wait([self._ping], max(0, self._due - time.monotonic())).done:
+            return False
+        if not self._warned:
+            self._warned, frame = True, sys._current_frames()[self.ident or 0]
+            log.warning(
+                f"An async agent blocks the event loop that all share, at line {frame.f_lineno} of "
+                f"{frame.f_code.co_filename}. Until it goes on, new agents get another loop. "
+                "Await that call, or make the agent a plain function."
+            )
+        return True
+
+
+_loops: list[_Loop] = []  # There is a second one only if the first has been blocked.
+_lock = threading.Lock()
+
+
+def _loop(number: int) -> _Loop:
+    with _lock:
+        if number == len(_loops):
+            _loops.append(_Loop())
+        return _loops[number]
+
+
+def on_shared_loop(pending: Awaitable[Any]) -> Future[Any]:
+    return _loop(0).submit(pending)
+
+
+def on_free_loop(pending: Awaitable[Any]) -> Future[Any]:
+    """This is the shared loop too, unless that has left a ping unanswered."""
+    return next(loop for loop in map(_loop, count()) if not loop.is_blocked()).submit(pending)
+
+
+def ping_loops() -> None:
+    for loop in _loops:
+        loop.ping()
+
+
+async def _guarded(pending: Awaitable[Any]) -> Any:
+    try:
+        return await pending
+    except (SystemExit, KeyboardInterrupt) as error:  # These must not reach whoever waits.
+        raise RuntimeError(f"{type(error).__name__}({error})") from None
