@@ -42,10 +42,17 @@ def alone(task, tmp_path_factory):
     return train(task, tmp_path_factory.mktemp("alone"))
 
 
+def is_alive(process):
+    with suppress(psutil.NoSuchProcess):
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    return False
+
+
 def run_all(scratch, *launches):
     """Each launch's status and output. No process of any of them may be left."""
     own = {k: v for k, v in os.environ.items() if not k.endswith(("RANK", "WORLD_SIZE"))}
     own |= {"GLOO_SOCKET_IFNAME": "lo", "PATH": f"{Path(sys.executable).parent}:{own['PATH']}"}
+    own["TESTS_QUICK_EXIT"] = "1"  # See tests/startup.
     agents, seen, deadline = [], set(), time.monotonic() + 300
     for number, (arguments, variables) in enumerate(launches):
         (folder := scratch / f"node{number}").mkdir(exist_ok=True)
@@ -58,8 +65,10 @@ def run_all(scratch, *launches):
                 seen.update(child for agent in running for child in agent.children(recursive=True))
             assert time.monotonic() < deadline
             time.sleep(0.2)
-        time.sleep(1)
-        assert not [p for p in seen if p.is_running() and p.status() != psutil.STATUS_ZOMBIE]
+        deadline = time.monotonic() + 1
+        while any(map(is_alive, seen)) and time.monotonic() < deadline:
+            time.sleep(0.05)
+        assert not list(filter(is_alive, seen))
     finally:
         for process in [*agents, *seen]:
             with suppress(psutil.NoSuchProcess):
@@ -114,8 +123,10 @@ def test_a_rank_that_is_stuck_ends_when_its_peer_dies(tmp_path):
     (tmp_path / "stuck.py").write_text(
         "import os, time\n"
         "from glassloop.distributed import join_cluster\n"
-        "from glassloop.trainer.checkpoint.watchdog import watching_peers\n"
-        "with watching_peers(join_cluster()):\n"
+        "from glassloop.trainer.checkpoint import watchdog\n"
+        "assert watchdog.GRACE_S < 300\n"
+        "watchdog.GRACE_S = 1\n"
+        "with watchdog.watching_peers(join_cluster()):\n"
         "    os.kill(os.getpid(), 9) if join_cluster().rank else time.sleep(600)\n"
     )
     shared = {"WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import struct
 import subprocess
 import sys
@@ -19,6 +20,7 @@ import glassloop
 VERL_KEYS = json.loads((ROOT / "glassloop/scripts/demos/verl_keys.json").read_text())
 # Categories that could collide with a key's other parts.
 CATEGORIES = ["geometry", "a/b", "correct", "数学"]
+NANOBIND_LEAKS = re.compile(r"^(nanobind: | - leaked | - \.\.\. skip|See \S+nanobind).*\n", re.M)
 REWARD = """
 import os
 import time
@@ -87,6 +89,7 @@ def torchrun(*arguments, ranks=2, timeout=900):
     command = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}"]
     command += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
     environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "PYTEST_ADDOPTS": ""}
+    environment["TESTS_QUICK_EXIT"] = "1"  # See tests/startup.
     with subprocess.Popen(
         [*command, "-m", *map(str, arguments)],
         stdout=subprocess.PIPE,
@@ -98,6 +101,7 @@ def torchrun(*arguments, ranks=2, timeout=900):
             output, _ = process.communicate(timeout=timeout)
         finally:
             process.terminate()
+    output = NANOBIND_LEAKS.sub("", output)
     assert process.returncode == 0, output[-6000:]
     return output
 

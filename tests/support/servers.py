@@ -39,12 +39,13 @@ class Served:
             self.process = subprocess.Popen(self._command, env=self._environment, **options)
 
     def wait(self):
-        for _ in range(1200):
-            assert self.process.poll() is None, self._log.read_text()[-5000:]
-            with suppress(httpx.HTTPError):
-                httpx.get(f"{self.url}/health").raise_for_status()
-                return self
-            time.sleep(0.25)
+        with httpx.Client() as client:  # Each new client would load all certificates again.
+            for _ in range(1200):
+                assert self.process.poll() is None, self._log.read_text()[-5000:]
+                with suppress(httpx.HTTPError):
+                    client.get(f"{self.url}/health").raise_for_status()
+                    return self
+                time.sleep(0.25)
         raise TimeoutError(self._log.read_text()[-5000:])
 
     def signal(self, number):
