@@ -172,18 +172,25 @@ def test_episodes_wait_for_their_environment_across_steps(task, models, tmp_path
     assert len((tmp_path / "env.py.closed").read_text()) == STEPS * GROUPS * 2
 
 
+@pytest.fixture(scope="module")
+def three_turns(task, tmp_path_factory):
+    """A run of such episodes, its settings, and its environment's source."""
+    folder = tmp_path_factory.mktemp("three_turns")
+    (folder / "env.py").write_text(source := ENVIRONMENT.replace("turns == 2", "turns == 3"))
+    settings = f"rollout={{env: '{folder}/env.py:Slow', max_episode_tokens: 480}}", "data.eval="
+    return train(task, folder / "run", *settings), settings, source
+
+
 @pytest.mark.parametrize("reply", ["again", "other"])
 def test_resumed_episodes_keep_their_turns_while_the_replies_are_the_same(
-    task, models, tmp_path, reply
+    task, three_turns, models, tmp_path, reply
 ):
-    (tmp_path / "env.py").write_text(ENVIRONMENT.replace("self.turns == 2", "self.turns == 3"))
-    settings = f"rollout={{env: '{tmp_path}/env.py:Slow', max_episode_tokens: 480}}", "data.eval="
-    run = train(task, tmp_path / "run", *settings)
+    whole, settings, source = three_turns
+    run = shutil.copytree(whole, tmp_path / "run")
     for later in range(3, STEPS + 1):
         shutil.rmtree(run / f"checkpoints/step_{later:06d}")
     stored = json.loads((run / "checkpoints/step_000002/rollouts.json").read_text())
     parts = {part["id"]: part["token_ids"] for group in stored for part in group["parts"]}
-    source = (tmp_path / "env.py").read_text()
     (tmp_path / "new_env.py").write_text(source.replace('"again"', repr(reply)))
     train(task, run, *settings, f"rollout.env={tmp_path}/new_env.py:Slow", "run.resume=true")
     assert_each_row_once(run)

@@ -6,6 +6,7 @@ import shlex
 import shutil
 import subprocess
 import sys
+from functools import cache
 
 import pytest
 import torch
@@ -39,6 +40,13 @@ def task(tmp_path, models):
     return [f"model.name={models()}", *write_task(tmp_path), *SETTINGS]
 
 
+@pytest.fixture(scope="module")
+def whole(tmp_path_factory, models):
+    """`whole(*settings)` is the run of the same task that meets no fault."""
+    task = [f"model.name={models()}", *write_task(tmp_path_factory.mktemp("task")), *SETTINGS]
+    return cache(lambda *settings: train(task, tmp_path_factory.mktemp("whole"), *settings))
+
+
 def launch(arguments, *before, **variables):
     return subprocess.run(
         [*before, sys.executable, "-m", "glassloop", *arguments],
@@ -66,7 +74,7 @@ def fill(disk, spare=0):
 
 # Room for nothing; for the metrics; and for the model too, but not the optimizer.
 @pytest.mark.parametrize("spare", [0, 200_000, 700_000])
-def test_a_full_disk_ends_the_run_and_spoils_nothing(task, tmp_path, spare):
+def test_a_full_disk_ends_the_run_and_spoils_nothing(task, whole, tmp_path, spare):
     disk, settings = tmp_path / "disk", ["train={save_every: 2, keep_checkpoints: 1}"]
     settings += ["metrics.report=false"]
     set_trap(task, "Row 6", fill(disk, spare))
@@ -75,16 +83,16 @@ def test_a_full_disk_ends_the_run_and_spoils_nothing(task, tmp_path, spare):
     assert "Cannot write" in result.stderr and "Make room" in result.stderr
     assert saved_steps(tmp_path / "kept") == [2]
     resumed = train(task, tmp_path / "kept", *settings, "run.resume=true")
-    assert_same_run(resumed, train(task, tmp_path / "whole", *settings))
+    assert_same_run(resumed, whole(*settings))
 
 
-def test_a_disk_that_is_full_for_a_while_loses_no_result(task, tmp_path):
+def test_a_disk_that_is_full_for_a_while_loses_no_result(task, whole, tmp_path):
     disk = tmp_path / "disk"
     set_trap(task, "Row 2", fill(disk))
     set_trap(task, "Row 8", f"os.truncate('{disk}/filler', 0)")
     result = on_a_small_disk(command(task, disk / "run"), disk, tmp_path / "kept")
     assert result.returncode == 0 and result.stdout.count("They are kept for now") == 1
-    assert_same_run(tmp_path / "kept", train(task, tmp_path / "whole"))
+    assert_same_run(tmp_path / "kept", whole())
 
 
 @pytest.mark.parametrize("stage", [1, 2, 3])
@@ -123,7 +131,7 @@ def test_running_out_of_memory_names_the_settings_that_help(task, models, tmp_pa
 
 
 @pytest.mark.parametrize("number", [9, 19], ids=["dies", "hangs"])
-def test_training_outlives_wandb(task, tmp_path, number):
+def test_training_outlives_wandb(task, whole, tmp_path, number):
     service = "[p for p in psutil.Process(trainer).children() if p.name() == 'wandb-core']"
     set_trap(task, "Row 4", f"import psutil; ({service})[0].send_signal({number})")
     impatient = "from glassloop.metrics.sinks import wandb_sink; wandb_sink.ANSWER_S = 3; "
@@ -132,7 +140,7 @@ def test_training_outlives_wandb(task, tmp_path, number):
     result = launch(command(task, tmp_path / "run", "run.wandb=offline"), *start)
     assert result.returncode == 0 and result.stdout.count("Cannot write to wandb") == 1
     assert "Traceback" not in result.stderr
-    assert_same_run(tmp_path / "run", train(task, tmp_path / "whole"))
+    assert_same_run(tmp_path / "run", whole())
 
 
 @pytest.mark.cpu_vllm

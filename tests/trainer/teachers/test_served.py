@@ -71,7 +71,7 @@ def gate(server):
                 return
             headers = {name: self.headers[name] for name in ("Authorization", "Content-Type")}
             headers = {name: value for name, value in headers.items() if value}
-            answer = httpx.request(self.command, server + self.path, content=body, headers=headers)
+            answer = client.request(self.command, server + self.path, content=body, headers=headers)
             content = {503: KEY.encode(), "torn": answer.content[:50]}.get(fault, answer.content)
             self.send_response(503 if fault == 503 else answer.status_code)
             self.end_headers()
@@ -82,7 +82,9 @@ def gate(server):
         def log_message(self, *_):
             pass
 
-    with ThreadingHTTPServer(("127.0.0.1", 0), Relay) as relay:
+    # One client loads the certificates once. It keeps no connection that the server could close.
+    client = httpx.Client(limits=httpx.Limits(max_keepalive_connections=0))
+    with client, ThreadingHTTPServer(("127.0.0.1", 0), Relay) as relay:
         relay.seen, relay.fault = [], lambda _: None
         relay.url = f"http://127.0.0.1:{relay.server_port}"
         threading.Thread(target=relay.serve_forever, daemon=True).start()
@@ -90,9 +92,19 @@ def gate(server):
         relay.shutdown()
 
 
-@pytest.fixture
-def task(models, tmp_path):
-    return [f"model.name={models()}", *write_task(tmp_path), DISTIL, "train.steps=2"]
+@pytest.fixture(scope="module")
+def task(models, tmp_path_factory):
+    own = write_task(tmp_path_factory.mktemp("task"))
+    return (f"model.name={models()}", *own, DISTIL, "train.steps=2")
+
+
+@pytest.fixture(scope="module")
+def calm(task, server, tmp_path_factory):
+    """A run whose server never fails."""
+    settings = f"teacher.url={server}", "rollout.engine=transformers"
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("VLLM_API_KEY", KEY)
+        return train(task, tmp_path_factory.mktemp("calm"), *settings)
 
 
 @pytest.mark.parametrize(
@@ -180,9 +192,8 @@ def test_a_mistake_is_refused_before_the_first_rollout(
     assert message in error and KEY not in error and not (tmp_path / "r").exists()
 
 
-def test_a_server_that_drops_out_and_comes_back_costs_no_step(task, gate, tmp_path, capfd):
+def test_a_server_that_drops_out_and_comes_back_costs_no_step(task, calm, gate, tmp_path, capfd):
     settings = f"teacher={{url: '{gate.url}'}}", "rollout.engine=transformers"
-    calm = train(task, tmp_path / "calm", *settings)
     gate.seen, gate.fault = [], {3: 503, 4: "drop", 5: "torn", 6: "hang", 7: "drop", 13: 503}.get
     rough = train(task, tmp_path / "rough", *settings, "teacher.timeout_s=2", "run.wandb=offline")
     assert list(read_steps(rough)) == [0, 1, 2]
@@ -228,16 +239,15 @@ def test_a_proxy_does_not_get_the_key_of_a_server_on_loopback(task, server, monk
 # Validation takes 5 requests, and so does a step.
 @pytest.mark.parametrize(("served", "saved"), [(0, 0), (6, 0), (12, 1), (15, 2)])
 def test_a_server_that_stays_away_ends_the_run_with_a_checkpoint(
-    task, gate, tmp_path, served, saved
+    task, calm, gate, tmp_path, served, saved
 ):
     settings = f"teacher={{url: '{gate.url}', retry_for_s: 0.5}}", "rollout.engine=transformers"
-    whole = train(task, tmp_path / "whole", *settings)
     gate.seen, gate.fault = [], lambda number: "drop" if number > served else None
     with pytest.raises(glassloop.UserError, match=f"Step {saved} is saved.*run.resume=true"):
         train(task, tmp_path / "cut", *settings)
     gate.fault = lambda _: None
     cut = train(task, tmp_path / "cut", *settings, "run.resume=true")
-    expected = untimed(read_steps(whole))
+    expected = untimed(read_steps(calm))
     for step, row in untimed(read_steps(cut)).items():
         assert row == pytest.approx(expected.pop(step), abs=1e-3)
     assert not expected and sum("val-core/held/gkd/loss" in row for row in read_rows(cut)) == 2
