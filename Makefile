@@ -1,7 +1,8 @@
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 # Each test takes one thread. A file stays in one process, since its tests share runs.
-PARALLEL := --numprocesses 2 --dist loadfile
+# tests/conftest.py orders the files.
+PARALLEL := --numprocesses 2 --dist loadfile --no-loadscope-reorder
 # The tests start many processes, each of which would otherwise compile the package again.
 unexport PYTHONDONTWRITEBYTECODE
 

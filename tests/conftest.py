@@ -25,6 +25,12 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
+def pytest_collection_modifyitems(items):
+    """The files without a slow test go last, so that both of xdist's workers end together."""
+    slow = {item.path for item in items if item.get_closest_marker("slow")}
+    items.sort(key=lambda item: item.path not in slow)
+
+
 def pytest_runtest_setup(item):
     parameters = getattr(getattr(item, "callspec", None), "params", {}).values()
     names_vllm = any(isinstance(value, str) and value == "vllm" for value in parameters)
