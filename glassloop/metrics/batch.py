@@ -44,7 +44,9 @@ class Batch:
     parts: dict[str, np.ndarray] = field(default_factory=dict)  # the scores of a mix's parts
     step: Values = field(default_factory=Values)  # the trainer's statistics and settings
     seconds: Values = field(default_factory=Values)  # by phase
-    segment: Values = field(default_factory=Values)  # a column over all samples' segments
+    segment: Values = field(
+        default_factory=Values
+    )  # a column over segments, if a sample has several
 
     @property
     def size(self) -> int:
@@ -197,6 +199,8 @@ def _segment_columns(groups: Sequence[Group]) -> Values:
         for t in group.trajectories
         for prompt, span in group.segments_of(t)
     ]
+    if len(segments) == sum(len(group.trajectories) for group in groups):
+        return Values()
     return Values(
         counts=np.array([np.count_nonzero(mask) for _, mask in segments]),
         tokens=column([len(prompt) + len(mask) for prompt, mask in segments]),

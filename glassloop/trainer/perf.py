@@ -53,13 +53,20 @@ def peak_flops(device: torch.device, dtype: torch.dtype) -> float:
         for name, peak in _PEAKS.items():
             if name in torch.cuda.get_device_name(device):
                 return peak
-    size = 8192 if on_gpu else 1536
+    size = 8192 if on_gpu else 192
+    # A CPU that has no arithmetic for the dtype would take half a minute over the full size.
+    while (seconds := _time_product(size, device, dtype)) < 0.05 and size < 1536:
+        size *= 2
+    return 2 * size**3 / seconds
+
+
+def _time_product(size: int, device: torch.device, dtype: torch.dtype) -> float:
     matrix, seconds = torch.ones(size, size, device=device, dtype=dtype), []
     for _ in range(3):
         started = time.perf_counter()
         (matrix @ matrix)[0, 0].item()
         seconds.append(time.perf_counter() - started)
-    return 2 * size**3 / min(seconds)
+    return min(seconds)
 
 
 def machine_stats(cluster: Cluster, dtype: torch.dtype) -> dict[str, float]:

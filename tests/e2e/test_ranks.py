@@ -12,6 +12,7 @@ SELECTIONS = {
     "test_updates.py": "test_",
     "test_distillation.py": "test_",
     "test_objectives.py": "own_advantage or all_ranks or other_terms",
+    "test_segments.py": "gradient",
     "test_by_source.py": "plain",
     "test_lora.py": "test_updates_follow or test_updates_distil or test_updates_in_16",
     "test_engines.py": "large_updates and llama",

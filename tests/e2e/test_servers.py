@@ -15,6 +15,7 @@ import psutil
 import pytest
 import torch
 from support import ROOT
+from support.agents import BUSY
 from support.runs import (
     command,
     read_rows,
@@ -163,6 +164,17 @@ def test_at_staleness_0_the_run_is_that_of_an_engine_in_the_process(task, tmp_pa
     assert not any(read_steps(served)[step]["rollout/staleness/max"] for step in range(1, 5))
     # The run has let go of the servers, and validation alone does not take them.
     assert main(["eval", str(served), f"run.dir={tmp_path}/eval"]) == 0
+
+
+def test_each_token_of_an_agents_segments_has_the_log_prob_of_its_own_version(
+    task, models, tmp_path
+):
+    sizes = "rollout={prompts_per_step: 3, samples_per_prompt: 3, stop: [ab]}"
+    run = train(task, tmp_path / "run", BUSY, sizes, "train.save_every=1")
+    samples = assert_each_token_is_its_versions(run, models(), 4)
+    assert Counter(s["segment"] for s in samples) == {0: 36, 1: 18, 2: 18, 3: 18}
+    assert not any(s["error"] for s in samples + read_samples(run, 4, "eval_trajectories"))
+    assert max(s["step"] - 1 - min(s["policy_version"]) for s in samples) > 0
 
 
 @pytest.mark.parametrize("bound", [1, 3])

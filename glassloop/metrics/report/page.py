@@ -66,10 +66,7 @@ def _render(runs: list[Run]) -> str:
     data = {"runs": [run.data | {"number": n} for n, run in enumerate(runs)], "charts": charts}
     text = json.dumps(data, ensure_ascii=False, separators=(",", ":"))
     library = (files("plotly") / "package_data" / "plotly.min.js").read_text("utf-8")
-    templates = jinja2.Environment(
-        loader=jinja2.FunctionLoader(_part), autoescape=True, trim_blocks=True
-    )
-    return templates.get_template("page.html").render(
+    return _TEMPLATES.get_template("page.html").render(
         runs=runs,
         results=table,
         findings=findings,
@@ -85,6 +82,11 @@ def _render(runs: list[Run]) -> str:
 
 def _part(name: str) -> str:
     return (files(__package__) / name).read_text("utf-8")
+
+
+_TEMPLATES = jinja2.Environment(
+    loader=jinja2.FunctionLoader(_part), autoescape=True, trim_blocks=True
+)
 
 
 def _result_chart(table: dict[str, list[results.Row]], runs: int) -> list[Chart]:

@@ -39,12 +39,6 @@ class TransformersEngine:
         if not (batch := self._waiting[:BATCH_SIZE]):
             return []
 
-        def choose(_: torch.Tensor, logits: torch.Tensor) -> torch.Tensor:
-            # `generate` has one random stream for all rows, so we sample and force our tokens.
-            chosen = [seq.next_token(row) for seq, row in zip(batch, logits, strict=True)]
-            index = torch.tensor(chosen, device=self._device)[:, None]
-            return torch.zeros_like(logits).scatter_(1, index, 1.0)
-
         def finished(*_: Any, **__: Any) -> torch.Tensor:
             ended = torch.tensor([bool(seq.finish_reason) for seq in batch], device=self._device)
             return ended | (self._interruptible and 2 * ended.sum() >= len(batch))
@@ -59,7 +53,7 @@ class TransformersEngine:
             max_new_tokens=max(s.request.sampling.max_new_tokens - len(s.ids) for s in batch),
             do_sample=False,
             use_cache=True,
-            logits_processor=[choose],
+            logits_processor=[_Chooser(batch)],
             stopping_criteria=[finished],
         )
         return self.abort([seq.request.id for seq in batch if seq.finish_reason])
@@ -85,6 +79,18 @@ class TransformersEngine:
 
     def close(self) -> None:
         del self.model
+
+
+class _Chooser:
+    """`generate` has one random stream for all rows, so we sample and force our tokens."""
+
+    def __init__(self, batch: list["_Sequence"]) -> None:
+        self._batch = batch
+
+    def __call__(self, _: torch.Tensor, logits: torch.Tensor) -> torch.Tensor:
+        chosen = [seq.next_token(row) for seq, row in zip(self._batch, logits, strict=True)]
+        index = torch.tensor(chosen, device=logits.device)[:, None]
+        return torch.zeros_like(logits).scatter_(1, index, 1.0)
 
 
 class _Sequence:

@@ -10,6 +10,7 @@ import httpx
 import numpy as np
 import pytest
 import torch
+from support.agents import BUSY
 from support.plain import gaps
 from support.runs import (
     read_rows,
@@ -160,6 +161,18 @@ def test_a_served_and_a_local_teacher_agree(task, models, server, tmp_path, engi
                 assert s[name][i] == pytest.approx(float(expected[name]), abs=1e-4)
             outside += token not in sides[1][i].topk(20).indices
     assert outside > 20
+
+
+def test_it_scores_each_segment_of_an_agent_in_its_own_context(task, models, server, tmp_path):
+    settings = "rollout={engine: transformers, samples_per_prompt: 2}", "train.steps=1"
+    run = train(task, tmp_path / "run", BUSY, *settings, f"teacher.url={server}")
+    samples, teacher = read_samples(run, 1), open_model(models("teacher"))
+    samples += read_samples(run, 1, "eval_trajectories")
+    assert {s["segment"] for s in samples} == {0, 1, 2, 3}
+    for s in samples:
+        ids = s["response_ids"]
+        plain = plain_logprobs(teacher, s["prompt_ids"], ids)[range(len(ids)), ids]
+        assert s["teacher_logprobs"] == pytest.approx(plain.tolist(), abs=1e-4)
 
 
 @pytest.mark.parametrize(
