@@ -9,8 +9,8 @@ from statistics import fmean, stdev
 
 import numpy as np
 import pytest
-from support import agents
-from support.agents import BUSY
+from support import chat_agents
+from support.chat_agents import BUSY
 from support.reports import data_of, plain_trends
 from support.runs import command, read_samples, read_steps, train, write_task
 from support.tiny import open_model, plain_scores
@@ -58,7 +58,7 @@ def task(models, tmp_path_factory):
 
 @pytest.fixture
 def own(tmp_path):
-    (tmp_path / "own.py").write_text(OWN.replace("HELPERS", repr(agents.__file__)))
+    (tmp_path / "own.py").write_text(OWN.replace("HELPERS", repr(chat_agents.__file__)))
     return lambda name: f"rollout.agent={tmp_path}/own.py:{name}"
 
 
@@ -190,8 +190,8 @@ def test_a_dry_run_shows_the_agents_first_prompt_and_lets_it_clean_up(task, own,
     ("setting", "message"),
     [
         ("rollout.env=retry", "set rollout.env=null"),
-        (f"rollout.agent={agents.__file__}:user", "def user(row, endpoint)"),
-        (f"rollout.agent={agents.__file__}:create", "On the first row, the agent raised"),
+        (f"rollout.agent={chat_agents.__file__}:user", "def user(row, endpoint)"),
+        (f"rollout.agent={chat_agents.__file__}:create", "On the first row, the agent raised"),
     ],
     ids=["both", "signature", "raises"],
 )

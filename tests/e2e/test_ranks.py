@@ -24,7 +24,7 @@ def test_on_two_ranks():
     paths = [path for file in SELECTIONS for path in ROOT.glob(f"tests/**/{file}")]
     assert [path.name for path in paths] == list(SELECTIONS)
     selection = " or ".join(f"({file} and ({tests}))" for file, tests in SELECTIONS.items())
-    options = "-xq", "-rfEp", "--tb=short", "-p", "no:cacheprovider"
+    options = "-xq", "-rpfE", "--tb=short", "-p", "no:cacheprovider"
     output = torchrun("pytest", *paths, "-k", selection, *options, timeout=1500)
     assert len(re.findall(r"\d+ passed", output)) == 2, output
     assert set(re.findall(r"PASSED \S*?(\w+\.py)::", output)) == SELECTIONS.keys(), output

@@ -15,7 +15,7 @@ import psutil
 import pytest
 import torch
 from support import ROOT
-from support.agents import BUSY
+from support.chat_agents import BUSY
 from support.runs import (
     command,
     read_rows,

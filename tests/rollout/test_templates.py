@@ -11,7 +11,7 @@ from os.path import commonprefix
 from pathlib import Path
 
 import pytest
-from support.agents import Recording, ask, play
+from support.chat_agents import Recording, ask, play
 from support.reciting import marked_tokenizer, save_reciter
 from support.tiny import configure, open_model
 

@@ -6,7 +6,7 @@ It also runs on two ranks.
 import numpy as np
 import pytest
 import torch
-from support import agents
+from support import chat_agents
 from support.plain import divergence, sample_losses
 from support.tiny import open_model, plain_logprobs
 from support.updates import error, first_gradient, flat, start, update
@@ -33,12 +33,12 @@ def by_turn(groups):
 
 def sample(config, cluster):
     chat = ChatTokenizer(config.model, config.data)
-    engine = agents.Recording(
+    engine = chat_agents.Recording(
         TransformersEngine(open_model(config.model.name), chat.tokenizer, cluster.device)
     )
     context = EpisodeContext(config, chat, None, Sampling(6, 0.7, stop_ids=chat.stop_ids), 400, 0)
     problems = [Problem(name, "made", None, name, None, {"prompt": name}) for name in "abc"]
-    groups = agents.play(engine, context, agents.busy, problems, 3)
+    groups = chat_agents.play(engine, context, chat_agents.busy, problems, 3)
     for group in groups:
         assign_advantages(group, config)
     return chat, groups, engine.turns
@@ -89,9 +89,12 @@ def test_the_gradient_is_the_plain_one(cluster, models, tmp_path, settings):
     (tmp_path / "estimator.py").write_text(ESTIMATOR)
     settings = settings.replace("ESTIMATOR", f"{tmp_path}/estimator.py")
     overrides = settings.replace("TEACHER", str(models("teacher"))).replace("} ", "}\n").split("\n")
-    policy, plain = start(cluster, models(), agents.BUSY, "objective.importance=none", *overrides)
+    policy, plain = start(
+        cluster, models(), chat_agents.BUSY, "objective.importance=none", *overrides
+    )
     config, o = policy.config, policy.config.objective
-    chat, groups, turns = cluster.gather(sample(config, cluster))[0]
+    chat, *sampled = sample(config, cluster)
+    groups, turns = cluster.gather(sampled)[0]
     episodes = {(g.group_id, t.repetition_id): t for g in groups for t in g.trajectories}
     advantages = {key: t.advantage for key, t in episodes.items()}
     assert {len(t.exchange.segments) for t in episodes.values()} == {1, 4}
@@ -121,7 +124,7 @@ def test_the_gradient_is_the_plain_one(cluster, models, tmp_path, settings):
 
 def test_the_metrics_take_a_sequences_ratio_over_a_segment_as_the_loss_does(cluster, models):
     policy, _ = start(
-        cluster, models(), agents.BUSY, "objective={ratio: sequence, importance: sequence}"
+        cluster, models(), chat_agents.BUSY, "objective={ratio: sequence, importance: sequence}"
     )
     groups, rng, ratios, weights = (
         sample(policy.config, cluster)[1],

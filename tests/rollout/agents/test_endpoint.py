@@ -18,8 +18,8 @@ import psutil
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import ROOT, agents
-from support.agents import Recording, ask, client, create, user
+from support import ROOT, chat_agents
+from support.chat_agents import Recording, ask, client, create, user
 from support.reciting import save_reciter
 from support.tiny import END, TEMPLATE, configure, open_model, plain_scores
 
@@ -54,7 +54,7 @@ class Stage:
         config, self.seen = self.context.config, Recording(self.engine)
         config = config.model_copy(update={"rollout": config.rollout.model_copy(update=rollout)})
         problems = [Problem(name, "made", None, name, None, {"prompt": name}) for name in names]
-        groups = agents.play(
+        groups = chat_agents.play(
             self.seen, replace(self.context, config=config), agent, problems, **more
         )
         return [t for group in groups for t in group.trajectories]
@@ -90,7 +90,7 @@ def reciting(tmp_path, cluster):
 
 
 def test_every_segment_holds_what_the_engine_saw_with_the_log_probs_of_a_plain_pass(stage):
-    episodes = stage.play(agents.busy, ["a", "b"], {"max_turns": 5}, count=3)
+    episodes = stage.play(chat_agents.busy, ["a", "b"], {"max_turns": 5}, count=3)
     assert [len(t.exchange.segments) for t in episodes] == [4, 4, 4, 1, 1, 1]
     for t, key in zip(episodes, sorted(stage.seen.turns), strict=True):
         turns, found = stage.seen.turns[key], {}
@@ -154,7 +154,7 @@ def test_the_retry_agent_samples_and_scores_as_the_retry_environment_does(models
             for g in groups
             for t in g.trajectories
         ]
-        for groups in (plain, agents.play(stage.engine, stage.context, agent, problems, 4))
+        for groups in (plain, chat_agents.play(stage.engine, stage.context, agent, problems, 4))
     ]
     assert found[0] == found[1] and {score for _, score, _ in found[0]} == {0, 0.5, 1}
 

@@ -10,7 +10,7 @@ import httpx
 import numpy as np
 import pytest
 import torch
-from support.agents import BUSY
+from support.chat_agents import BUSY
 from support.plain import gaps
 from support.runs import (
     read_rows,
