@@ -6,14 +6,14 @@ Each part of such a conversation is a placeholder, so the text around it is the 
 import json
 import re
 from collections.abc import Callable, Collection, Iterator
-from contextlib import suppress
+from copy import deepcopy
 from dataclasses import replace
 from functools import cache
 from itertools import groupby, product, takewhile
 from os.path import commonprefix
 from typing import Any, NamedTuple
 
-from glassloop.rollout.envs.tool_calls import Syntax, parse_calls
+from glassloop.rollout.envs.tool_calls import Syntax, decoded_arguments, parse_calls
 from glassloop.rollout.thinking import COMMON_BLOCKS, Marks, TurnText, outside_thinking
 from glassloop.trajectory import Message
 
@@ -116,12 +116,15 @@ class ChatFormat:
         return written
 
     def _with_calls(self, message: Message) -> Message:
-        calls = [call | {"function": _decoded(call["function"])} for call in message["tool_calls"]]
+        calls = deepcopy(message["tool_calls"])
+        functions = [call.get("function", call) for call in calls]  # An environment's may be flat.
+        for function in functions:
+            function["arguments"] = decoded_arguments(function.get("arguments"))
         if not (style := self._style):
-            texts = [json.dumps(call["function"], ensure_ascii=False) for call in calls]
+            texts = [json.dumps(function, ensure_ascii=False) for function in functions]
             parts = [message["content"], *(f"<tool_call>{text}</tool_call>" for text in texts)]
             return _said("\n".join(filter(None, parts)))
-        for function in (call["function"] for call in calls if style.as_json):
+        for function in functions if style.as_json else ():
             function["arguments"] = json.dumps(function["arguments"], ensure_ascii=False)
         return message | {"content": message["content"] or style.content, "tool_calls": calls}
 
@@ -237,13 +240,6 @@ def _any_of(texts: Collection[str]) -> re.Pattern[str]:
 
 def _said(text: str) -> Message:
     return {"role": "assistant", "content": text}
-
-
-def _decoded(function: dict[str, Any]) -> dict[str, Any]:
-    """A copy whose arguments are decoded, if they are JSON text."""
-    with suppress(TypeError, ValueError, RecursionError):
-        return function | {"arguments": json.loads(function["arguments"] or "{}")}
-    return dict(function)
 
 
 def _with_ids(replies: list[Message]) -> list[Message]:

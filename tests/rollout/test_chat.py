@@ -211,3 +211,15 @@ def test_any_run_of_steps_has_its_share_on_policy(fraction, steps):
     assert abs(count - fraction * steps) <= 1 and (
         fraction not in (0, 1) or count == fraction * steps
     )
+
+
+def test_an_environment_may_reply_with_a_turn_whose_calls_are_flat():
+    template = ChatTemplate(make_tokenizer(), {}, (EOS,))
+    opening = template.opening([{"role": "user", "content": "Hi."}], [])
+    call = {
+        "role": "assistant",
+        "content": "",
+        "tool_calls": [{"name": "f", "arguments": {"a": 1}}],
+    }
+    ids = template.between_turns(opening, [{"role": "assistant", "content": "So."}], [call], EOS)
+    assert '{"name": "f", "arguments": {"a": 1}}' in make_tokenizer().decode(ids)

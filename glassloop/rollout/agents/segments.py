@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from glassloop.rollout.chat import ChatTemplate, TemplateFailure
+from glassloop.rollout.envs.tool_calls import decoded_arguments
 from glassloop.rollout.thinking import TurnText, thinking_of, without_thinking
 from glassloop.rollout.turn import TokenLog
 from glassloop.trajectory import Message, Opening
@@ -122,15 +123,9 @@ def _meaning(message: Message) -> list[Any]:
     if message["role"] != "assistant":
         return [message["role"], message["content"]]
     functions = [call["function"] for call in message.get("tool_calls", ())]
-    calls = [[function["name"], _decoded(function["arguments"])] for function in functions]
+    calls = [[function["name"], decoded_arguments(function["arguments"])] for function in functions]
     text = TurnText(message["content"] or "")
     return ["assistant", thinking_of(text), without_thinking(text).strip(), calls]
-
-
-def _decoded(arguments: Any) -> Any:
-    with suppress(TypeError, ValueError, RecursionError):
-        return json.loads(arguments or "{}")
-    return arguments
 
 
 def _digest(before: bytes, more: Any) -> bytes:

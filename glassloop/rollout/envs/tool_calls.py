@@ -68,6 +68,13 @@ def before_calls(text: str, own: Syntax | None) -> str:
     return re.split("<[|｜]", said)[0].strip()  # Other marks may lead up to the opener.
 
 
+def decoded_arguments(arguments: Any) -> Any:
+    """A call's arguments as a message holds them, decoded if they are JSON text."""
+    with suppress(TypeError, ValueError, RecursionError):
+        return json.loads(arguments or "{}")
+    return arguments
+
+
 def typed_arguments(call: ToolCall, parameters: Any) -> dict[str, Any]:
     """In tags every value is text, so decode the JSON of each that should be something else."""
     arguments = dict(call.arguments or {})
