@@ -99,6 +99,9 @@ class Hint:
     has_feedback: bool
     later_prompts: tuple[np.ndarray, ...] = ()  # for the segments after the first
 
+    def prompt_of(self, segment: int) -> np.ndarray:
+        return (self.prompt_ids, *self.later_prompts)[segment]
+
 
 @dataclass
 class Trajectory:
@@ -183,6 +186,10 @@ class Group:
         own = trajectory.exchange.segments if trajectory.exchange else []
         return [(s.opening.ids, s.span) for s in own] or [(self.prompt_of(trajectory), slice(None))]
 
+    @property
+    def num_segments(self) -> int:
+        return sum(len(self.segments_of(trajectory)) for trajectory in self.trajectories)
+
 
 @dataclass(frozen=True, eq=False)
 class Sample:
@@ -197,6 +204,6 @@ class Sample:
     segment: int = 0
     span: slice = field(default_factory=lambda: slice(None))
 
-    def own(self, values: np.ndarray | None) -> Any:
-        """This segment's part of one of its trajectory's arrays."""
-        return None if values is None else values[self.span]
+    @property
+    def loss_mask(self) -> np.ndarray:
+        return self.trajectory.loss_mask[self.span]

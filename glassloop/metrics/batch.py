@@ -44,9 +44,8 @@ class Batch:
     parts: dict[str, np.ndarray] = field(default_factory=dict)  # the scores of a mix's parts
     step: Values = field(default_factory=Values)  # the trainer's statistics and settings
     seconds: Values = field(default_factory=Values)  # by phase
-    segment: Values = field(
-        default_factory=Values
-    )  # a column over segments, if a sample has several
+    # A column over the segments. It is empty unless a sample has several.
+    segment: Values = field(default_factory=Values)
 
     @property
     def size(self) -> int:

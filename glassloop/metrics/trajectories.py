@@ -179,7 +179,7 @@ def _segments(group: Group, trajectory: Trajectory, decoder: Decoder) -> Iterato
             segment, turns = exchange.segments[number], len(np.unique(own["turn"]))
             response, messages = segment.response, segment.opening.messages + segment.messages
         if hint:
-            own["teacher_prompt_ids"] = (hint.prompt_ids, *hint.later_prompts)[number]
+            own["teacher_prompt_ids"] = hint.prompt_of(number)
         yield own | {
             "segment": number,
             "prompt_ids": prompt_ids,

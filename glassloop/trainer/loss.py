@@ -176,7 +176,7 @@ def token_weights(
             "sequence_mean": sequences * count,
             "fixed_length": alike[sample.sft_only] * config.rollout.response_limit(),
         }[config.objective.aggregation]
-        weights[sample] = _mask(sample) * (1 / denominator if count else 0.0)
+        weights[sample] = sample.loss_mask * (1 / denominator if count else 0.0)
     return weights
 
 
@@ -199,7 +199,7 @@ class MinibatchLoss:
         if teacher_entropy and (kept := [sample for sample in samples if distill[sample].any()]):
             # SDPO weights each token by the teacher's confidence, scaled to a mean of 1.
             confidence = {s: np.exp(-teacher_entropy[s].astype(float)) for s in kept}
-            mean = np.concatenate([confidence[s][_mask(s)] for s in kept]).mean()
+            mean = np.concatenate([confidence[s][s.loss_mask] for s in kept]).mean()
             distill |= {s: distill[s] * confidence[s] / mean for s in kept}
         plain, sft = token_weights(samples, own, config), token_weights(samples, from_data, config)
         self._weights = {
@@ -233,7 +233,9 @@ class MinibatchLoss:
             return torch.from_numpy(joined).to(device, non_blocking=True)
 
         def stored(read: Callable[[Trajectory], np.ndarray | None]) -> Any:
-            return tensor([sample.own(read(sample.trajectory)) for sample in samples])
+            return tensor(
+                [None if (x := read(s.trajectory)) is None else x[s.span] for s in samples]
+            )
 
         owner = np.repeat(np.arange(len(samples)), [len(s.response_ids) for s in samples])
         old = stored(lambda t: t.tokens.get("old_logprobs"))
@@ -266,10 +268,6 @@ class MinibatchLoss:
             return found | {"loss": total}
 
         return losses
-
-
-def _mask(sample: Sample) -> np.ndarray:
-    return sample.trajectory.loss_mask[sample.span]
 
 
 def _per_token(loss: Tensor, tokens: Tokens, name: str) -> Tensor:

@@ -103,7 +103,7 @@ class Updater:
 def split_into_minibatches(groups: Sequence[Group], parts: int) -> list[list[Sample]]:
     """A group stays whole. An episode that failed before its first token is left out."""
     indices, minibatches = count(), []
-    last_indices = count(sum(len(g.segments_of(t)) for g in groups for t in g.trajectories))
+    last_indices = count(sum(group.num_segments for group in groups))
     for numbers in np.array_split(np.arange(len(groups)), parts):
         own = [groups[number] for number in numbers]
         samples = [sample for group in own for sample in samples_of(group, indices)]

@@ -24,8 +24,7 @@ class UpdateStats:
         self, policy: Policy, groups: Sequence[Group], samples: Sequence[Sample], clock: Clock
     ) -> None:
         self._policy, self._samples, self._clock = policy, samples, clock
-        segments = sum(len(group.segments_of(t)) for group in groups for t in group.trajectories)
-        self._ranks = np.zeros(segments, int)
+        self._ranks = np.zeros(sum(group.num_segments for group in groups), int)
         self._totals: Counter[str] = Counter(skipped_updates=0, nonfinite_updates=0)
         self._losses = Counter(
             {"distill_loss": 0} if policy.config.objective.distill_weight else {}
@@ -117,6 +116,6 @@ def _minus_old(output: ForwardOutput) -> np.ndarray:
     """The pass's log-probs minus the old ones, on the tokens that the model wrote."""
     differences = []
     for sample, values in output.tokens.items():
-        old, mask = sample.trajectory.tokens["old_logprobs"], sample.trajectory.loss_mask
-        differences.append((values["logprobs"] - sample.own(old))[sample.own(mask)])
+        old = sample.trajectory.tokens["old_logprobs"][sample.span]
+        differences.append((values["logprobs"] - old)[sample.loss_mask])
     return np.concatenate(differences, dtype=np.float64)

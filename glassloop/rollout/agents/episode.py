@@ -87,7 +87,7 @@ class AgentEpisode(Episode):
     def _answer(self, asked: Asked) -> Steps:
         """If the tokens run out between its choices, a request gets those that it has by then."""
         request, config = asked.request, self._context.config
-        self._tell_of_what_is_lost(request)
+        self._warn_of_ignored(request)
         if self._turn_count + (request.n or 1) > config.rollout.max_turns:
             text = f"This request would pass rollout.max_turns={config.rollout.max_turns}."
             raise _Limit("max_turns", text, "max_turns")
@@ -145,9 +145,7 @@ class AgentEpisode(Episode):
         """The most tokens that the turn may have."""
         per_turn = self._context.sampling.max_new_tokens
         limit = self._context.config.rollout.response_limit(per_turn)
-        used = sum(len(segment.tokens.ids) for segment in self._segments.begun) + len(
-            place.reply_ids
-        )
+        used = len(place.reply_ids) + sum(len(s.tokens.ids) for s in self._segments.begun)
         if not place.context:
             raise ApiError("These messages make an empty prompt.", param="messages")
         if place.context >= self._context.max_len:
@@ -197,7 +195,7 @@ class AgentEpisode(Episode):
             "Return a score, also after a request is refused: see docs/agents.md."
         )
 
-    def _tell_of_what_is_lost(self, request: ChatRequest) -> None:
+    def _warn_of_ignored(self, request: ChatRequest) -> None:
         context, form = self._context, self._context.chat.template.format
         asked = request.overruled(context.sampling, context.config.model.name)
         if new := [name for name in asked if name not in self._envs.warned]:

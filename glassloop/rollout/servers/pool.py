@@ -167,7 +167,8 @@ class ServerPool:
         idle = [(b.idle_s - a.idle_s) / (b.uptime_s - a.uptime_s) for a, b in pairs if b.yours]
         return {
             "live_servers": len(self._live()),
-            "server_wait": min(1.0, float(np.mean(idle))) if idle else None,  # Sums round.
+            # Rounding can put a server that was idle all along just above 1.
+            "server_wait": min(1.0, float(np.mean(idle))) if idle else None,
             "sync_gap": gap,
         }
 

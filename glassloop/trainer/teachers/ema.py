@@ -67,9 +67,8 @@ class EmaTeacher(LocalTeacher):
         self._copy_to_model()
 
     def _as_input(self, sample: Sample) -> Sample:
-        if not (hint := sample.trajectory.hint):
-            return sample
-        return replace(sample, prompt_ids=(hint.prompt_ids, *hint.later_prompts)[sample.segment])
+        hint = sample.trajectory.hint
+        return replace(sample, prompt_ids=hint.prompt_of(sample.segment)) if hint else sample
 
     def _load(self, device: torch.device) -> Any:
         model = load_model(self._config.model, device)
