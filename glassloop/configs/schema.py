@@ -167,6 +167,9 @@ class RolloutConfig(Section):
     env_timeout_s: float = Field(60.0, gt=0)
     """Seconds that one call to your own environment may take before its episode is ended, or that
     an agent may take between its requests."""
+    max_concurrent_episodes: int | None = Field(None, ge=1)
+    """Episodes that a rank plays at one time, while the others wait. Unset: 512 with an environment
+    or an agent, since each may take a thread, and otherwise 8,192."""
     max_refills: int = Field(0, ge=0)
     """Extra rounds of sampling that replace groups whose scores are all equal (DAPO)."""
     carry_over: bool = False
@@ -204,6 +207,10 @@ class RolloutConfig(Section):
     @property
     def has_turns(self) -> bool:
         return bool(self.env or self.agent)
+
+    @property
+    def episode_limit(self) -> int:
+        return self.max_concurrent_episodes or (512 if self.has_turns else 8192)
 
     def response_limit(self, per_turn: int | None = None) -> int:
         """The most tokens that can follow a prompt."""
@@ -392,7 +399,10 @@ class TrainConfig(Section):
     deepspeed: dict[str, Any] = {}
     """Overrides, merged into the DeepSpeed config."""
     save_every: int = Field(0, ge=0)
-    """Steps between checkpoints; the last step gets one too. 0: none, unless the run is stopped."""
+    """Steps between checkpoints; the last step gets one too. 0: none by steps."""
+    save_every_minutes: float = Field(30.0, ge=0)
+    """After so long without a checkpoint, save [a temporary one](resuming.md#checkpoints), which
+    the next replaces. 0: never."""
     keep_checkpoints: int | None = Field(None, ge=1)
     """Once a checkpoint is safe, remove all but so many of the newest. Unset: keep all."""
     keep_best: Name | None = None

@@ -126,7 +126,8 @@ class GroupScheduler:
 
         def start() -> None:
             for group, row in zip(stored, rows, strict=True):
-                leader = group["rank"] - group["rank"] % self._ranks.step
+                # The run may now have fewer ranks, or more of them to an engine.
+                leader = self._ranks[group["rank"] // self._ranks.step % len(self._ranks)]
                 so_far = ReplayLog.from_json(group["parts"])
                 self._open(group["id"], OpenGroup(row, leader, group["version"]), so_far)
 

@@ -8,7 +8,7 @@ from typing import Any
 from glassloop.configs.schema import Config
 from glassloop.errors import UserError
 from glassloop.trainer.checkpoint.folder import find_checkpoint, refuse_if_in_use
-from glassloop.trainer.checkpoint.state import FROM_WEIGHTS, State, read_whole
+from glassloop.trainer.checkpoint.state import State, read_whole
 
 
 @dataclass(frozen=True)
@@ -35,12 +35,8 @@ def starting_point(config: Config, training: bool) -> Start:
     refuse_if_in_use(config.run)
     checkpoint = find_checkpoint(config.run)
     state = read_whole(checkpoint) if checkpoint else fresh
+    state = replace(state, ranks=fresh.ranks, zero_stage=fresh.zero_stage)  # for the next save
     start = Start(checkpoint, state, bool(config.run.resume)).fixing(_fixed_settings(config))
-    if (state.ranks, state.zero_stage) != (fresh.ranks, fresh.zero_stage):
-        raise UserError(
-            f"The checkpoint was written by {state.ranks} rank(s) at train.zero_stage="
-            f"{state.zero_stage}. Resume with the same, or {FROM_WEIGHTS.format(checkpoint)}."
-        )
     if "model.adapter" in state.fixed and not config.model.adapter:
         raise UserError("The checkpoint's run started from an adapter: set model.adapter to it.")
     if checkpoint and config.model.adapter and "model.adapter" not in state.fixed:
