@@ -1,12 +1,13 @@
 """Shows glassloop's log on the terminal, and sends the libraries' output to a file."""
 
+import io
 import logging
 import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 from rich import console, progress
 
@@ -14,12 +15,23 @@ from glassloop.credentials import redact
 from glassloop.text import printable
 
 
+class _Output(io.FileIO):
+    """A run outlives its output: a closed terminal or pipe, or a full disk."""
+
+    def write(self, data: Any) -> int:
+        with suppress(OSError):
+            return super().write(data) or len(data)
+        return len(data)
+
+
 class Console(logging.Handler):
     """Prints the `glassloop` logger's records inside a `with` block, on the first rank only."""
 
     def __enter__(self) -> Self:
         # This copy of standard output stays on the terminal when `library_output_to` is active.
-        self._file = open(os.dup(1), "w", errors="backslashreplace")
+        self._file = io.TextIOWrapper(
+            io.BufferedWriter(_Output(os.dup(1), "w")), errors="backslashreplace"
+        )
         self._rich = console.Console(
             file=self._file, quiet=os.environ.get("RANK", "0") != "0", soft_wrap=True
         )
@@ -53,8 +65,7 @@ class Console(logging.Handler):
         warning = record.levelno >= logging.WARNING
         label = getattr(record, "label", "warning: " if warning else "")
         text = label + printable(redact(record.getMessage()))
-        with suppress(OSError):  # a job's output may go to a full disk
-            self._rich.out(text, style="yellow" if warning else None, highlight=False)
+        self._rich.out(text, style="yellow" if warning else None, highlight=False)
 
     def progress(self, done: int, total: int, note: str) -> None:
         """Draw a progress bar below the log, if the output is a terminal."""

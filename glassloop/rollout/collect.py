@@ -4,7 +4,7 @@ The `GroupScheduler` spreads the groups over the ranks, plays their episodes and
 `servers/rollout.py` builds on this class, to sample on other devices during the update.
 """
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager
 from itertools import count
 from math import ceil
@@ -33,15 +33,9 @@ Weights = Iterable[tuple[str, Any]]
 
 class Rollout:
     def __init__(
-        self,
-        config: Config,
-        task: Task,
-        engine: Engine,
-        teacher: SamplingTeacher | None,
-        check_signals: Callable[[], None],
+        self, config: Config, task: Task, engine: Engine, teacher: SamplingTeacher | None
     ) -> None:
         self._config, self._task, self._engine, self._teacher = config, task, engine, teacher
-        self._check_signals = check_signals
         self.version = 0  # the training steps that the engine's weights have had
         self.order = DataOrder(len(task.train), config.data.shuffle, config.run.seed)
         self.curriculum = Curriculum(config, task.train, self.order)
@@ -108,7 +102,7 @@ class Rollout:
         written: dict[str, Group] = {}
         problems = {key: task.train[row].problem for key, row in rows.items()}
         for engine, keys in teacher.engines(problems):
-            scheduler = GroupScheduler(config, task, engine, self._check_signals, student=False)
+            scheduler = GroupScheduler(config, task, engine, student=False)
             with closing(scheduler):
                 groups = scheduler.collect({k: rows[k] for k in keys}, len(keys), NO_VERSION, clock)
             written |= {group.group_id: group for group in groups}
@@ -138,8 +132,7 @@ class Rollout:
         return {"epoch": self.order.epoch, "prompt_limit": limit}
 
     def _new_scheduler(self, validation: bool = False) -> GroupScheduler:
-        parts = self._config, self._task, self._engine, self._check_signals, self._teacher
-        return GroupScheduler(*parts, validation)
+        return GroupScheduler(self._config, self._task, self._engine, self._teacher, validation)
 
     def _sleep(self) -> None:
         """With `rollout.sleep`, the engine gives up its memory until it gets new weights."""

@@ -1,12 +1,16 @@
 """Samples and grades groups of episodes on one rank. Each episode advances as soon as it can."""
 
+import logging
 import time
+from collections import deque
 from collections.abc import Mapping
 from concurrent.futures import Future
 from contextlib import closing
 from dataclasses import replace
+from functools import cache
 from typing import Any, cast
 
+from glassloop import signals
 from glassloop.rollout.agents.episode import AgentEpisode
 from glassloop.rollout.engines.base import Completion, Engine, Generator, Request
 from glassloop.rollout.envs.calls import EnvRunner
@@ -17,13 +21,24 @@ from glassloop.rollout.rewards.grader import Grader
 from glassloop.rollout.tokenizer import Prompt
 from glassloop.trajectory import Grade, Group, Trajectory
 
+log = logging.getLogger(__name__)
+
 
 class Sampler:
     """Grading starts as each episode ends, or each group if a reward needs it whole."""
 
-    def __init__(self, engine: Generator, context: EpisodeContext, grader: Grader | None) -> None:
+    def __init__(
+        self,
+        engine: Generator,
+        context: EpisodeContext,
+        grader: Grader | None,
+        keep_logs: bool = False,
+    ) -> None:
+        """A replay log holds every request's prompt, so only groups that may be saved get one."""
         self._engine, self._context, self._grader = engine, context, grader
+        self._keep_logs = keep_logs
         self._envs = EnvRunner(context.envs.timeout_s if context.envs else None)
+        self._unstarted: deque[tuple[Group, int]] = deque()  # each with its repetition
         self._running: dict[str, tuple[Episode, Any]] = {}
         self._sizes: dict[str, int] = {}  # how many episodes each unfinished group needs
         self._finished: list[Group] = []
@@ -36,7 +51,7 @@ class Sampler:
         """Sample and grade a whole group for each prompt. The keys become the group ids."""
         with closing(self):
             groups = [self.start(group_id, prompt, size) for group_id, prompt in prompts.items()]
-            while self._running:
+            while self.busy:
                 self.work()
         for group in groups:
             self.collect_grades(group)
@@ -44,12 +59,12 @@ class Sampler:
 
     @property
     def busy(self) -> bool:
-        return bool(self._running)
+        return bool(self._running or self._unstarted)
 
     @property
     def requests(self) -> int:
-        """How many episodes wait for the engine."""
-        return len(self._generating) + len(self._waiting)
+        """How many episodes wait for the engine, or for their turn to start."""
+        return len(self._generating) + len(self._waiting) + len(self._unstarted)
 
     def start(
         self, group_id: str, prompt: Prompt, size: int, replay_log: ReplayLog | None = None
@@ -57,14 +72,13 @@ class Sampler:
         group = Group(group_id, prompt.problem, prompt.ids, [])
         self.replay_logs[group_id] = replay_log or ReplayLog()
         self._sizes[group_id], self._grading[group_id] = size, []
-        kind = AgentEpisode if self._context.config.rollout.agent else Episode
-        for episode in (kind(self._context, group, repetition) for repetition in range(size)):
-            self._running[episode.name] = episode, episode.play()
-            self._advance(episode.name, None)
+        self._unstarted += ((group, repetition) for repetition in range(size))
+        self._start_episodes()
         return group
 
     def work(self, wait_s: float = 0.02) -> list[Group]:
         """Poll the environments and the engine once, and return the groups that have ended."""
+        self._start_episodes()
         idle = not (self._generating or self._waiting)
         for name, result in self._envs.poll(wait_s if idle else 0):
             self._advance(name, result)
@@ -89,11 +103,24 @@ class Sampler:
     def collect_grades(self, group: Group) -> None:
         del self.replay_logs[group.group_id]
         for trajectory, grade in self._grading.pop(group.group_id):
-            trajectory.grade = grade.result()
+            trajectory.grade = signals.result(grade)
 
     def close(self) -> None:
         """Close unfinished episodes' environments, which may hold containers or connections."""
         self._envs.end_all({name: pair[0].close for name, pair in self._running.items()})
+
+    def _start_episodes(self) -> None:
+        """They start in order, and only as many as the limit allows, which bounds their threads."""
+        settings = self._context.config.rollout
+        kind = AgentEpisode if settings.agent else Episode
+        while self._unstarted and len(self._running) < settings.episode_limit:
+            if signals.pending():
+                return
+            episode = kind(self._context, *self._unstarted.popleft())
+            self._running[episode.name] = episode, episode.play()
+            self._advance(episode.name, None)
+        if self._unstarted and settings.has_turns:
+            _tell_of_limit(settings.episode_limit)
 
     def _deliver(self, completions: list[Completion]) -> None:
         for completion in completions:
@@ -105,10 +132,11 @@ class Sampler:
     def _advance(self, name: str, result: Any) -> None:
         """Send the episode its result, and run it until it has to wait again or has ended."""
         episode, play = self._running[name]
-        log = self.replay_logs[episode.group.group_id]
+        replay_log = self.replay_logs[episode.group.group_id]
         while True:
             if isinstance(result, LogEntry):
-                log.add(result)
+                if self._keep_logs:
+                    replay_log.add(result)
                 episode.seconds += result.seconds
                 result = result.completion
             try:
@@ -117,7 +145,7 @@ class Sampler:
                 return self._finish(episode)
             if not isinstance(wanted, Request):
                 return self._envs.start(name, wanted)
-            if (result := log.replay(wanted)) is None:
+            if (result := replay_log.replay(wanted)) is None:
                 return self._waiting.append((name, wanted))
 
     def _finish(self, episode: Episode) -> None:
@@ -155,3 +183,11 @@ class Sampler:
             step=context.policy_version,
             max_steps=context.config.train.steps,
         )
+
+
+@cache
+def _tell_of_limit(limit: int) -> None:
+    log.info(
+        f"A rank plays {limit:,} episodes at a time, while the others wait. If they spend most of "
+        "their time in tools, raise rollout.max_concurrent_episodes."
+    )

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from itertools import count as counting
 from typing import Any, Protocol
 
+from glassloop import signals
 from glassloop.clock import Clock
 from glassloop.configs.schema import Config
 from glassloop.distributed import join_cluster
@@ -21,7 +22,7 @@ from glassloop.rollout.task import Task
 from glassloop.trajectory import Grade, Group, Problem
 
 ROUNDS = 4  # With spare groups, the ranks say which groups have ended after so many engine rounds.
-SIGNAL_CHECK_S = 5.0  # Without, they still meet this often, so that a signal can stop them all.
+MEET_S = 5.0  # Without, they still meet this often, so that one rank's error can stop them all.
 
 
 class SamplingTeacher(Protocol):
@@ -61,19 +62,19 @@ class GroupScheduler:
         config: Config,
         task: Task,
         engine: Generator,
-        check_signals: Callable[[], None],
         teacher: SamplingTeacher | None = None,
         validation: bool = False,
         student: bool = True,
     ) -> None:
         self.open: dict[str, OpenGroup] = {}  # by group id, oldest first
         self._config, self._cluster, self._teacher = config, join_cluster(), teacher
-        self._check_signals = check_signals
         self._prompts = task.eval if validation else task.train
         self._size = (config.eval if validation else config.rollout).samples_per_prompt
         sampling = (task.validation_sampling if validation else task.training_sampling)(config)
         self._context = EpisodeContext(config, task.chat, task.envs, sampling, task.max_len, 0)
-        self._sampler = Sampler(engine, self._context, task.grader if student else None)
+        grader = task.grader if student else None
+        may_stay_open = student and not validation and config.rollout.spare_groups > 0
+        self._sampler = Sampler(engine, self._context, grader, keep_logs=may_stay_open)
         self._env_rewards = student and not task.grader and is_users_own(config.rollout)
         self._lead = engine.led if isinstance(engine, LockstepEngine) else nullcontext
         # Of the ranks that share an engine, the first plays the episodes and runs the rewards.
@@ -94,10 +95,7 @@ class GroupScheduler:
             self._exchange(self._pause)
         mine = [self._mine.pop(group_id) for group_id in chosen if group_id in self._mine]
         with clock("reward"):
-            for group in mine:
-                self._sampler.collect_grades(group)
-        # Slurm's signal also kills the reward workers, so after one these grades cannot be trusted.
-        cluster.gather_or_raise(self._check_signals)
+            cluster.gather_or_raise(lambda: self._collect_grades(mine))
         shares = cluster.gather({group.group_id: group.trajectories for group in mine})
         sampled = {group_id: found for share in shares for group_id, found in share.items()}
         groups = []
@@ -172,15 +170,20 @@ class GroupScheduler:
     def _work(self, to_the_end: bool) -> list[str]:
         """With spare groups it counts rounds and not seconds, so that a seed repeats its run."""
         ended: list[str] = []
-        rounds, deadline = ROUNDS if len(self._ranks) > 1 else 1, time.monotonic() + SIGNAL_CHECK_S
+        rounds, deadline = ROUNDS if len(self._ranks) > 1 else 1, time.monotonic() + MEET_S
         for done in counting(1):
-            self._check_signals()
+            signals.check()
             ended += self._prefetch(self._sampler.work())
             if not self._sampler.busy:
                 break
             if time.monotonic() > deadline if to_the_end else done == rounds:
                 break
         return ended
+
+    def _collect_grades(self, groups: list[Group]) -> None:
+        for group in groups:
+            self._sampler.collect_grades(group)
+        signals.check()  # Slurm's signal also kills the reward workers, which spoils their grades.
 
     def _pause(self) -> list[str]:
         return self._prefetch(self._sampler.pause())

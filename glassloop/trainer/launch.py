@@ -1,11 +1,13 @@
 """The Python entry points. The inputs are checked first, so that a mistake shows in seconds."""
 
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from glassloop.configs.given import with_objects
 from glassloop.configs.schema import Config
 from glassloop.console import library_output_to
+from glassloop.trainer.checkpoint.resume import StartAgain
 from glassloop.trainer.checkpoint.shortage import explaining_shortages
 from glassloop.trainer.preflight import preflight
 from glassloop.user_code import giving
@@ -27,7 +29,9 @@ def evaluate(config: Config, eval_data: Any = None, reward: Any = None) -> Path:
 
 
 def _launch(config: Config, objects: dict[str, Any], training: bool) -> Path:
-    with giving(objects), explaining_shortages(config), preflight(config, training) as checked:
-        with library_output_to(None):
-            from glassloop.trainer.setup import execute
-        return execute(checked, training)
+    with giving(objects), explaining_shortages(config):
+        while True:
+            with suppress(StartAgain), preflight(config, training) as checked:
+                with library_output_to(None):
+                    from glassloop.trainer.setup import execute
+                return execute(checked, training)

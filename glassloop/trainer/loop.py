@@ -47,6 +47,8 @@ class Trainer:
                 checkpointer.halt_if_needed()  # for a signal, a full disk or a failing run
             if _is_due(step, settings.save_every):
                 checkpointer.save()
+            elif not last:
+                checkpointer.save_if_overdue()
 
     def step(self, step: int, clock: Clock) -> tuple[list[Group], dict[str, Any]]:
         policy, teacher = self.updater.policy, self.updater.teacher

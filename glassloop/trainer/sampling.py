@@ -68,15 +68,11 @@ def checked_first_sync(engine: Engine, checked: Preflight) -> Callable[[Policy],
 
 
 def make_rollout(
-    config: Config,
-    task: Task,
-    engine: Engine,
-    teacher: SamplingTeacher | None,
-    check_signals: Callable[[], None],
+    config: Config, task: Task, engine: Engine, teacher: SamplingTeacher | None
 ) -> Rollout:
     if isinstance(engine, ServerPool):
-        return ServerRollout(config, task, engine, teacher, check_signals)
-    return Rollout(config, task, engine, teacher, check_signals)
+        return ServerRollout(config, task, engine, teacher)
+    return Rollout(config, task, engine, teacher)
 
 
 def _needs(config: Config, task: Task, device: torch.device) -> Needs:

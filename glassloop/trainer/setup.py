@@ -11,6 +11,7 @@ from pathlib import Path
 
 import torch
 
+from glassloop import signals
 from glassloop.configs.loader import dump_config
 from glassloop.configs.schema import Config, RunConfig
 from glassloop.console import library_output_to
@@ -29,8 +30,7 @@ from glassloop.trainer.checkpoint.folder import (
     make_folder,
     set_aside,
 )
-from glassloop.trainer.checkpoint.resume import Start
-from glassloop.trainer.checkpoint.signals import Signals
+from glassloop.trainer.checkpoint.resume import Start, verify_or_fall_back
 from glassloop.trainer.checkpoint.store import load_checkpoint, try_saving
 from glassloop.trainer.checkpoint.watchdog import watching_peers
 from glassloop.trainer.loop import Trainer
@@ -60,7 +60,7 @@ def execute(checked: Preflight, training: bool) -> Path:
 
 
 def _execute(checked: Preflight, training: bool) -> Path:
-    cluster, task, start, signals = join_cluster(), checked.task, checked.start, Signals()
+    cluster, task, start = join_cluster(), checked.task, checked.start
     with started(checked) as (config, folder, engine), ExitStack() as stack:
         with watching_peers(cluster):
             needed = training or checked.teachers or config.model.adapter
@@ -79,12 +79,10 @@ def _execute(checked: Preflight, training: bool) -> Path:
             stack.enter_context(reporter.writing(first_step, start.resuming))
 
         teacher = updater.teacher if updater else None
-        rollout = make_rollout(config, task, engine, teacher, signals.check)
+        rollout = make_rollout(config, task, engine, teacher)
         with watching_peers(cluster), closing(rollout.scheduler):
             if training and updater:
-                checkpointer = Checkpointer(
-                    folder, start, updater, rollout, reporter, signals.check
-                )
+                checkpointer = Checkpointer(folder, start, updater, rollout, reporter)
                 with checkpointer.saving_at_the_end():
                     Trainer(config, rollout, updater, reporter, checkpointer).train()
             else:
@@ -98,6 +96,8 @@ def started(checked: Preflight) -> Iterator[tuple[Config, Path, Engine]]:
     config, cluster = checked.config, join_cluster()
     with ExitStack() as stack:
         folder = _claim_folder(config.run, checked.start, cluster, stack)
+        if checked.start.checkpoint:
+            verify_or_fall_back(checked.start, config.run, folder, cluster)
         config = _resolved(config, checked.engine, cluster)
         _load_as_the_checkpoint_did(config, checked)
         log.info(f"Writing to {folder}. The libraries' own output is in its logs/.")

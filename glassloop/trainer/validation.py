@@ -1,5 +1,6 @@
 """Validation: the held-out prompts are sampled, graded and compared with any teacher."""
 
+from glassloop import signals
 from glassloop.clock import Clock
 from glassloop.distributed import join_cluster
 from glassloop.metrics.reporter import Reporter
@@ -8,6 +9,8 @@ from glassloop.trainer.model.policy import Policy
 from glassloop.trainer.teachers.base import Teacher
 from glassloop.trainer.update import Updater, split_into_minibatches, store_tokens
 from glassloop.trajectory import Group
+
+PART = 16  # A signal is noticed after about so many micro-batches of each rank.
 
 
 def validate(rollout: Rollout, updater: Updater | None, reporter: Reporter, step: int) -> None:
@@ -26,6 +29,9 @@ def validate(rollout: Rollout, updater: Updater | None, reporter: Reporter, step
 def compare_with_teacher(policy: Policy, teacher: Teacher, groups: list[Group]) -> None:
     """Fill in each trajectory's `tokens`, and train nothing."""
     teacher.prepare(groups)
-    (samples,) = split_into_minibatches(groups, 1)
-    store_tokens(policy.forward(samples, teacher=teacher))
+    tokens = sum(len(g.prompt_ids) + len(t.response_ids) for g in groups for t in g.trajectories)
+    room = PART * policy.config.train.micro_batch_tokens * policy.cluster.size
+    for samples in split_into_minibatches(groups, min(tokens // room + 1, len(groups))):
+        policy.cluster.gather_or_raise(signals.check)
+        store_tokens(policy.forward(samples, teacher=teacher))
     teacher.after_step(policy.model, updated=False)

@@ -1,9 +1,11 @@
 """Whole runs that sample on real rollout servers."""
 
 import json
+import os
 import signal
 import subprocess
 import sys
+import threading
 import time
 from collections import Counter
 from contextlib import ExitStack, closing
@@ -31,6 +33,7 @@ from support.tiny import open_model, plain_scores
 
 import glassloop
 from glassloop.rollout.servers import transfer
+from glassloop.rollout.servers.requests import RequestQueue
 from glassloop.rollout.servers.rollout import ServerRollout
 from glassloop.scripts.cli import main
 
@@ -310,6 +313,38 @@ def test_servers_hang_die_and_come_back(task, models, servers, tmp_path, after_s
     assert live == [2, 1, 1, 1, 2, 1, 1, 1, 1, 1]
     assert_each_token_is_its_versions(run, models(), 10)
     assert_each_step_and_row_once(run, 10, 3)
+
+
+@pytest.mark.parametrize("method", ["start", "finish", "_complete"])
+def test_a_signal_ends_the_wait_for_servers_that_hang(
+    task, servers, tmp_path, after_sync, monkeypatch, method
+):
+    """They hang in step 2: before its weights are sent, after that, or as it begins to sample."""
+    owner = RequestQueue if method == "_complete" else transfer.Transfer
+    usual = getattr(owner, method)
+    stop = threading.Timer(0.5, os.kill, [os.getpid(), signal.SIGTERM])
+    wake = threading.Timer(30, lambda: [server.signal(signal.SIGCONT) for server in servers])
+
+    def hang(*args, **options):
+        if not wake.ident:
+            for server in servers:
+                server.signal(signal.SIGSTOP)
+            stop.start()
+            wake.start()
+        return usual(*args, **options)
+
+    after_sync[1] = lambda: monkeypatch.setattr(owner, method, hang)
+    try:
+        with pytest.raises(SystemExit, match="143"):
+            train(task, tmp_path / "run", "rollout.max_staleness=0", "data.eval=null")
+        assert wake.is_alive()
+    finally:
+        wake.cancel()
+        wake.function()
+    assert saved_steps(tmp_path / "run") == [1 if method == "_complete" else 2]
+    monkeypatch.setattr(owner, method, usual)
+    run = train(task, tmp_path / "run", "run.resume=true", "train.steps=3", "data.eval=null")
+    assert read_steps(run)[3]["perf/live_servers"] == 2 and read_steps(run)[3][SYNC_GAP] < 1e-4
 
 
 def test_the_launch_script_runs_two_ranks_and_stops_its_server(models, tmp_path):

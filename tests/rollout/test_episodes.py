@@ -11,6 +11,7 @@ import pytest
 import torch
 from support.tiny import END, EOS, VOCAB, configure, make_tokenizer, open_model, plain_scores
 
+from glassloop.errors import Halt
 from glassloop.rollout.engines.base import Sampling
 from glassloop.rollout.engines.transformers_engine import TransformersEngine
 from glassloop.rollout.engines.vllm_engine import VllmEngine
@@ -161,6 +162,37 @@ def test_a_slow_tool_holds_up_no_other_episode(play, kind):
     _, episodes = play(env, "rollout.max_new_tokens=4", rows=("slow", "quick"))
     assert closed == ["quick", "slow"] and [t.num_turns for t in episodes] == [3, 3]
     assert episodes[0].exchange.seconds > episodes[1].exchange.seconds
+
+
+def test_episodes_beyond_the_limit_wait_and_play_the_same(play):
+    """An episode keeps one thread for all its calls."""
+    playing, counts = set(), []
+
+    class Counted(Echo):
+        def reset(self):
+            playing.add(self)
+            counts.append(len(playing))
+            self.thread = threading.current_thread()
+            return super().reset()
+
+        def close(self):
+            assert threading.current_thread() is self.thread
+            playing.remove(self)
+
+    settings, rows = "rollout={max_new_tokens: 3, max_turns: 2}", ("a", "b", "c")
+    _, few = play(Counted, settings, "rollout.max_concurrent_episodes=3", rows=rows, count=4)
+    assert max(counts) == 3 and len(counts) == 12 and not any(t.exchange.errors for t in few)
+    _, at_once = play(Counted, settings, rows=rows, count=4)
+    assert [t.response_ids.tolist() for t in few] == [t.response_ids.tolist() for t in at_once]
+
+
+def test_a_thread_that_cannot_start_names_the_limit(play):
+    before = threading.stack_size(2**46)
+    try:
+        with pytest.raises(Halt, match=r"Lower rollout\.max_concurrent_episodes"):
+            play(Echo)
+    finally:
+        threading.stack_size(before)
 
 
 def test_a_failing_environment_ends_its_own_episode_and_is_counted(play):

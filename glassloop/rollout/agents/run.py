@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 from glassloop.rollout.agents.api import Answer, ChatRequest
 from glassloop.rollout.agents.server import chat_server, ended
-from glassloop.rollout.envs.loops import on_free_loop
+from glassloop.rollout.envs.loops import on_free_loop, start_thread
 from glassloop.rollout.rewards.grades import describe_error
 from glassloop.trajectory import Message, Problem
 
@@ -65,7 +65,7 @@ class AgentRun:
             self._task = on_free_loop(self._await(call))
         else:
             self._thread = threading.Thread(target=self._call, args=[call], daemon=True)
-            self._thread.start()
+            start_thread(self._thread)
 
     @property
     def has_ended(self) -> bool:

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from transformers import GenerationConfig, TopKLogitsWarper, TopPLogitsWarper
 
+from glassloop import signals
 from glassloop.rollout.engines.base import ABORTED, Completion, Request
 from glassloop.rollout.engines.stops import StopTexts, stop_finder
 
@@ -15,7 +16,8 @@ BATCH_SIZE = 64
 class TransformersEngine:
     """Samples from a whole copy of the model, so that ranks need not generate in step.
 
-    If `interruptible`, a poll returns once half its batch has ended. The next continues the rest.
+    A poll returns early at a signal, or if it is `interruptible` and half its batch has ended.
+    The next one continues the rest.
     """
 
     def __init__(
@@ -41,7 +43,8 @@ class TransformersEngine:
 
         def finished(*_: Any, **__: Any) -> torch.Tensor:
             ended = torch.tensor([bool(seq.finish_reason) for seq in batch], device=self._device)
-            return ended | (self._interruptible and 2 * ended.sum() >= len(batch))
+            enough = self._interruptible and 2 * ended.sum() >= len(batch)
+            return ended | enough | bool(signals.pending())
 
         contexts = [seq.request.prompt_ids + seq.ids for seq in batch]
         width = max(map(len, contexts))

@@ -16,6 +16,7 @@ import httpx
 import numpy as np
 import tenacity
 
+from glassloop import signals
 from glassloop.configs.schema import TeacherConfig
 from glassloop.errors import Halt, UserError
 from glassloop.rollout.engines.base import Completion, Request
@@ -122,7 +123,14 @@ class VllmClient:
         size = self._config.batch_size
         batches = [samples[start : start + size] for start in range(0, len(samples), size)]
         pending = self._pool.map_async(lambda batch: self._score(batch, k), batches, 1)
-        return lambda: [top for tops in pending.get() for top in tops]
+
+        def scores() -> list[TopK]:
+            while not pending.ready():
+                signals.check()
+                pending.wait(signals.CHECK_S)
+            return [top for tops in pending.get() for top in tops]
+
+        return scores
 
     def _score(self, samples: Sequence[tuple[list[int], int]], k: int) -> list[TopK]:
         prompts = [ids for ids, _ in samples]

@@ -10,7 +10,7 @@ from contextlib import suppress
 from queue import Empty, SimpleQueue
 from typing import Any, NamedTuple
 
-from glassloop.rollout.envs.loops import on_shared_loop
+from glassloop.rollout.envs.loops import on_shared_loop, start_thread
 from glassloop.rollout.rewards.grades import describe_error
 
 EnvCall = Callable[[], Any]
@@ -95,7 +95,7 @@ class _EpisodeThread(threading.Thread):
         self.calls: SimpleQueue[EnvCall | None] = SimpleQueue()
         self.awaited: Future[Any] = Future()  # the latest async call, which can be cancelled
         self._results = results
-        self.start()
+        start_thread(self)
 
     def run(self) -> None:
         while call := self.calls.get():

@@ -5,23 +5,53 @@ import logging
 import sys
 import threading
 import time
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Callable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import suppress
 from itertools import count
 from typing import Any
+
+from glassloop.errors import Halt
 
 log = logging.getLogger(__name__)
 
 BLOCKED_S = 5.0  # A loop that does not answer a ping for so long counts as blocked.
 
 
+def start_thread(thread: threading.Thread) -> None:
+    try:
+        thread.start()
+    except RuntimeError:
+        raise Halt(
+            f"Cannot start another thread, beside the {threading.active_count():,} that are "
+            "running. Each episode may take one, and a tool that hangs keeps its own. Lower "
+            "rollout.max_concurrent_episodes, or raise the limits on threads and address space "
+            "(`ulimit -u` and `ulimit -v`)."
+        ) from None
+
+
+class DaemonThreads(ThreadPoolExecutor):
+    """Each call gets a thread, so none waits in line, and one that hangs cannot delay the exit."""
+
+    def submit(self, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future[Any]:
+        future: Future[Any] = Future()
+
+        def run() -> None:
+            try:
+                future.set_result(call(*args, **kwargs))
+            except BaseException as error:
+                future.set_exception(error)
+
+        future.set_running_or_notify_cancel()
+        threading.Thread(target=run, daemon=True).start()
+        return future
+
+
 class _Loop(threading.Thread):
     def __init__(self) -> None:
         super().__init__(daemon=True)
         self._loop = asyncio.new_event_loop()
-        # With the default of a few threads, slow tools in `asyncio.to_thread` would wait in line.
-        self._loop.set_default_executor(ThreadPoolExecutor(1024))
+        self._loop.set_default_executor(DaemonThreads())  # for `asyncio.to_thread`
         self._ping: Future[None] | None = None
         self._due, self._warned = 0.0, False
         self.start()

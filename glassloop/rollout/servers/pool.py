@@ -5,6 +5,7 @@ import logging
 import math
 import secrets
 import threading
+import time
 from collections import deque
 from collections.abc import Awaitable, Callable, Coroutine, Iterable, Sequence
 from concurrent.futures import Future
@@ -15,6 +16,7 @@ from typing import Any, Protocol, TypeVar
 
 import numpy as np
 
+from glassloop import signals
 from glassloop.configs.schema import Config
 from glassloop.distributed import Cluster
 from glassloop.errors import Halt, UserError
@@ -33,6 +35,7 @@ T = TypeVar("T")
 
 # Two engines with the same weights differ by less than this on arbitrary tokens, in mean log-prob.
 SAME_WEIGHTS = {"float32": 0.005, "float16": 0.05, "bfloat16": 0.25}
+LAST_ANSWER_S = 1.0  # After a signal, a server gets so long for each answer.
 VALIDATION_REQUESTS = 256  # Validation keeps at least this many on the servers, over all ranks.
 
 
@@ -126,6 +129,9 @@ class ServerPool:
         targets = self._on_each([t for t in self._transfers if t.is_due], self._join)
         targets = self._on_each(targets, Transfer.start)
         for bucket in in_buckets(as_stored(model, weights)) if targets else ():
+            if signals.pending():  # A server that has only some of the weights stays paused.
+                targets = []
+                break
             targets = self._on_each(targets, partial(Transfer.send, bucket=bucket))
         deque(weights, maxlen=0)  # Every rank takes part in gathering the shards.
         label = version_label(self._run_id, self.version)
@@ -133,11 +139,11 @@ class ServerPool:
         synced = self._cluster.gather([target.server.url for target in targets])[0]
         self._begin(self._sample_only_on(synced)).result()
 
-    def require_one(self, check_signals: Callable[[], None]) -> None:
+    def require_one(self) -> None:
         """If a rank has no server left, try them all once more, and then end the run."""
         if all(self._cluster.gather(bool(self._live()))):
             return
-        self._cluster.gather_or_raise(check_signals)  # A job's signal ends its servers too.
+        self._cluster.gather_or_raise(signals.check)  # A job's signal ends its servers too.
         if self._settings.sync_weights:
             self._on_each(self._transfers, Transfer.ask_once_more)
             self.sync(self._policy.model, self._policy.weights())
@@ -147,7 +153,8 @@ class ServerPool:
         """The trainer scores them now, and does not wait for the servers to do so."""
 
         async def gaps() -> list[float]:
-            answers = await _answers(s.call(SCORES_PATH, body, patient=True) for s in self._live())
+            calls = (server.call(SCORES_PATH, body, patient=True) for server in self._live())
+            answers = await _answers(map(_unless_stopping, calls))
             scores = [np.concatenate([s.logprobs for s in decode_scores(a)]) for a in answers]
             return [float(np.abs(theirs - ours).mean()) for theirs in scores]
 
@@ -208,7 +215,7 @@ class ServerPool:
                 if self._started and not server.live:
                     log.info(f"The rollout server {server.url} is back, with the current weights.")
                 server.live = server.answers = True
-            elif server.live:
+            elif server.live and not signals.pending():
                 await server.give_up("it did not take the new weights")
 
     def _on_each(
@@ -218,7 +225,7 @@ class ServerPool:
 
         async def attempt(transfer: Transfer) -> Transfer | None:
             try:
-                await act(transfer)
+                await _unless_stopping(act(transfer))
             except ServerFault as fault:
                 server = transfer.server
                 if self._started and not server.live and str(fault) != server.problem:
@@ -243,11 +250,26 @@ class ServerPool:
 
     def _halt_if_none_left(self) -> None:
         if not self._live():
+            signals.check()
             raise Halt(f"No rollout server is left. {self._problems()}")
 
     def _problems(self) -> str:
         lost = [server for server in self._servers if not server.live]
         return " ".join(f"{s.url}: {s.problem or 'it does not answer'}." for s in lost)
+
+
+async def _unless_stopping(call: Awaitable[T]) -> T:
+    """After a signal, a server that is slow to answer counts as lost, so the run can be saved."""
+    task, deadline = asyncio.ensure_future(call), math.inf
+    try:
+        while not (await asyncio.wait([task], timeout=signals.CHECK_S))[0]:
+            if signals.pending():
+                deadline = min(deadline, time.monotonic() + LAST_ANSWER_S)
+            if time.monotonic() > deadline:
+                raise ServerFault("the run is stopping, and cannot wait for it")
+        return task.result()
+    finally:
+        task.cancel()
 
 
 async def _answers(calls: Iterable[Awaitable[T]]) -> list[T]:

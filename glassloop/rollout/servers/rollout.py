@@ -1,10 +1,11 @@
 """`next_batch` and `update_weights` with rollout servers, which sample during the update."""
 
-from collections.abc import Callable
 from typing import Any
 
+from glassloop import signals
 from glassloop.clock import Clock
 from glassloop.configs.schema import Config
+from glassloop.distributed import join_cluster
 from glassloop.rollout.collect import Rollout, Weights
 from glassloop.rollout.off_policy import is_on_policy
 from glassloop.rollout.scheduler import SamplingTeacher
@@ -21,18 +22,13 @@ class ServerRollout(Rollout):
     scheduler: BackgroundScheduler
 
     def __init__(
-        self,
-        config: Config,
-        task: Task,
-        servers: ServerPool,
-        teacher: SamplingTeacher | None,
-        check_signals: Callable[[], None],
+        self, config: Config, task: Task, servers: ServerPool, teacher: SamplingTeacher | None
     ) -> None:
         self._servers = servers
         self._probes: list[Probe] = []
         self._stats: dict[str, Any] = {}
         self._slowest = 0  # the most steps that a group has taken
-        super().__init__(config, task, servers, teacher, check_signals)
+        super().__init__(config, task, servers, teacher)
 
     def next_batch(self, step: int, clock: Clock) -> list[Group]:
         settings = self._config.rollout
@@ -51,6 +47,8 @@ class ServerRollout(Rollout):
             self.scheduler.let_batch_end(most_s=clock.seconds.get("update_actor", 0) / 2)
         with clock("sync_weights"):
             self._stats = self._servers.stats()
+            if any(join_cluster().gather(signals.pending())):
+                return  # Nothing more will be sampled, so the save need not wait for a transfer.
             if self._config.rollout.sync_weights:
                 self._servers.version = self.version = version
                 self._servers.sync(model, weights)
@@ -71,5 +69,5 @@ class ServerRollout(Rollout):
         return min(max(len(scheduler.open) - surplus, batch), scheduler.room)
 
     def _new_scheduler(self, validation: bool = False) -> BackgroundScheduler:
-        parts = self._config, self._task, self._servers, self._check_signals, self._teacher
+        parts = self._config, self._task, self._servers, self._teacher
         return BackgroundScheduler(*parts, self._take_rows, validation)

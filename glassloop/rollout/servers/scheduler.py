@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from queue import SimpleQueue
 
+from glassloop import signals
 from glassloop.clock import Clock
 from glassloop.configs.schema import Config
 from glassloop.rollout.replay_log import ReplayLog
@@ -28,14 +29,13 @@ class BackgroundScheduler(GroupScheduler):
         config: Config,
         task: Task,
         servers: ServerPool,
-        check_signals: Callable[[], None],
         teacher: SamplingTeacher | None,
         take_rows: Callable[[int], dict[str, int]],
         validation: bool,
     ) -> None:
         self._take_rows = take_rows
         self._servers, self._queue = servers, servers.new_queue(validation)
-        super().__init__(config, task, self._queue, check_signals, teacher, validation)
+        super().__init__(config, task, self._queue, teacher, validation)
         self.step = 1  # the one that is collecting
         self.later_steps: Sequence[int] = ()  # the on-policy ones that its spare groups may go to
         self._ended: SimpleQueue[str | Exception] = SimpleQueue()  # group ids, or what went wrong
@@ -69,7 +69,7 @@ class BackgroundScheduler(GroupScheduler):
         missing = self._config.rollout.prompts_per_step - sum(g.ended for g in self.open.values())
         while True:
             with self._lock:
-                is_busy = limit / 2 <= self._sampler.requests <= limit
+                is_busy = limit / 2 <= self._sampler.requests <= limit and not signals.pending()
                 own = is_busy and time.monotonic() < deadline, self._ended.qsize()
             busy, ended = zip(*self._cluster.gather(own), strict=True)
             if not any(busy) or sum(ended) >= missing:
@@ -93,7 +93,7 @@ class BackgroundScheduler(GroupScheduler):
     def _sample_until(self, count: int, too_old: int) -> list[str]:
         started, deadline = time.monotonic(), math.inf
         while True:
-            self._servers.require_one(self._check_signals)
+            self._servers.require_one()
             ended = [key for key, group in self.open.items() if group.ended][:count]
             if ended == list(self.open)[:count]:
                 return ended
@@ -135,7 +135,7 @@ class BackgroundScheduler(GroupScheduler):
         return []  # Nothing pauses: that is what servers are for.
 
     def _newly_ended(self, wait_s: float) -> list[str]:
-        self._check_signals()
+        signals.check()
         return drain(self._ended, wait_s)
 
     def _play(self) -> None:

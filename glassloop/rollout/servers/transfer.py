@@ -1,16 +1,15 @@
 """One server's part in a weight sync, through vLLM's own routes. Only the first rank does this."""
 
 import asyncio
-import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future
 from contextlib import suppress
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from glassloop.rollout.envs.loops import DaemonThreads
 from glassloop.rollout.servers.checks import START_TIMEOUT_S
 from glassloop.rollout.servers.connection import Server, ServerFault
 from glassloop.rollout.servers.links import Link
@@ -107,16 +106,5 @@ class Transfer:
 
 
 def _in_thread(work: Callable[[], None]) -> "asyncio.Future[None]":
-    """An executor's thread would keep the process alive while it waits for a dead server."""
-    future: Future[None] = Future()
-
-    def run() -> None:
-        try:
-            work()
-            future.set_result(None)
-        except Exception as error:
-            future.set_exception(error)
-
-    future.set_running_or_notify_cancel()
-    threading.Thread(target=run, daemon=True).start()
-    return asyncio.wrap_future(future)
+    """asyncio's own thread would keep the process alive while it waits for a dead server."""
+    return asyncio.wrap_future(DaemonThreads().submit(work))

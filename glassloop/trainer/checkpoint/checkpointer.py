@@ -1,22 +1,30 @@
 """Tracks the last completed step and saves it: on schedule, or when a signal or fault comes."""
 
 import logging
-from collections.abc import Callable, Iterator
+import time
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from glassloop import signals
 from glassloop.clock import Clock
 from glassloop.errors import Halt, UserError
 from glassloop.metrics.reporter import Reporter
 from glassloop.rollout.collect import Rollout
 from glassloop.rollout.engines.vllm_client import ServerError
+from glassloop.signals import Signalled
 from glassloop.trainer.checkpoint import store
-from glassloop.trainer.checkpoint.folder import link_best, prune_checkpoints, saved_steps
+from glassloop.trainer.checkpoint.folder import (
+    TEMPORARY,
+    link_best,
+    prune_checkpoints,
+    saved_steps,
+    temporary_steps,
+)
 from glassloop.trainer.checkpoint.model_card import model_card
 from glassloop.trainer.checkpoint.resume import Start
-from glassloop.trainer.checkpoint.signals import Signalled
 from glassloop.trainer.update import Updater
 
 log = logging.getLogger(__name__)
@@ -26,20 +34,14 @@ UNWRITTEN = 20  # The run ends once more files and lines than this are waiting f
 
 class Checkpointer:
     def __init__(
-        self,
-        folder: Path,
-        start: Start,
-        updater: Updater,
-        rollout: Rollout,
-        reporter: Reporter,
-        check_signals: Callable[[], None],
+        self, folder: Path, start: Start, updater: Updater, rollout: Rollout, reporter: Reporter
     ) -> None:
         self.folder, self._rollout, self._reporter = folder, rollout, reporter
         self._policy, self._teacher, self._config = updater.policy, updater.teacher, updater.config
-        self._cluster, self._check_signals = updater.policy.cluster, check_signals
-        self._resuming = start.resuming
+        self._cluster, self._resuming = updater.policy.cluster, start.resuming
         self.state = start.fixing(self._policy.fixed).state
         self._saved_step: int | None = None
+        self._saved_at = time.monotonic()
         self._best: int | None = None  # the step of the best validation, with train.keep_best
         if start.checkpoint:
             self._restore_rollout(start.checkpoint)
@@ -68,7 +70,7 @@ class Checkpointer:
 
     def halt_if_needed(self) -> None:
         self._cluster.gather_or_raise(lambda: self._reporter.check_written(UNWRITTEN))
-        self._cluster.gather_or_raise(self._check_signals)
+        self._cluster.gather_or_raise(signals.check)
         if self.state.nonfinite >= self._config.train.max_nonfinite_steps:
             raise Halt(
                 f"The gradient was not finite for {self.state.nonfinite} steps in a row, which "
@@ -83,8 +85,16 @@ class Checkpointer:
                     f"`glassloop diagnose {self.folder}` says what to change."
                 )
 
-    def save(self, prune: bool = True) -> None:
+    def save_if_overdue(self) -> None:
+        minutes, passed = self._config.train.save_every_minutes, time.monotonic() - self._saved_at
+        if minutes and self._cluster.gather(passed >= 60 * minutes)[0]:
+            self._save_temporary()
+
+    def save(self, prune: bool = True, temporary: bool = False) -> None:
         if self.state.step == self._saved_step:
+            if self._cluster.rank == 0 and not temporary:
+                mark = store.checkpoint_path(self.folder, self.state.step) / TEMPORARY
+                mark.unlink(missing_ok=True)
             return
         # A checkpoint must never be ahead of the metrics on the disk.
         self._reporter.flush()
@@ -92,11 +102,11 @@ class Checkpointer:
         clock = Clock(self._cluster)
         with clock("save_checkpoint"):
             rollouts = self._rollout.scheduler.as_json(self._open_groups)
-            sampling = rollouts, self._rollout.curriculum.histories
-            store.save_checkpoint(self._policy, self._teacher, self.state, self.folder, *sampling)
+            rest = self.state, self.folder, rollouts, self._rollout.curriculum.histories
+            store.save_checkpoint(self._policy, self._teacher, *rest, temporary)
             if prune:
                 self._prune()
-        self._saved_step = self.state.step
+        self._saved_step, self._saved_at = self.state.step, time.monotonic()
         self._reporter.timing(self.state.step, clock.seconds)
 
     @contextmanager
@@ -118,6 +128,8 @@ class Checkpointer:
             raise UserError(f"{halt}\n{note}") from None
         if self._config.train.save_every or self._resuming:
             self.save()
+        elif self._cluster.gather(temporary_steps(self.folder))[0]:
+            self._save_temporary()  # Resuming from an earlier one would train the last steps again.
         if self._policy.adapted:
             store.save_model(self._policy, self.folder / "adapter", masters=True)
         self._reporter.flush()
@@ -130,6 +142,19 @@ class Checkpointer:
         if self._best:
             log.info(f"The best checkpoint is {store.checkpoint_path(self.folder, self._best)}.")
         log.info(f"The trained model is in {self.folder / 'model'}.")
+
+    def _save_temporary(self) -> None:
+        """The user has not asked for this checkpoint, so its failure does not end the run."""
+        self._reporter.flush()
+        try:
+            store.check_spare_room(self._policy, self.folder)
+            self.save(temporary=True)
+        except UserError as error:
+            self._saved_at = time.monotonic()
+            log.warning(
+                f"Step {self.state.step} gets no temporary checkpoint, and the run goes on. "
+                f"train.save_every_minutes=0 stops these attempts. The cause: {error}"
+            )
 
     def _keep_best(self) -> None:
         """A resumed run may have a better step in its log, whose weights were not kept."""

@@ -10,8 +10,9 @@ from transformers import AutoTokenizer
 
 from glassloop.errors import UserError
 from glassloop.rollout.tokenizer import needs_remote_code
-from glassloop.trainer.checkpoint.state import NAME, read_state
-from glassloop.trainer.checkpoint.store import HISTORIES, ROLLOUTS
+from glassloop.trainer.checkpoint.checksums import verify_weights
+from glassloop.trainer.checkpoint.state import read_state
+from glassloop.trainer.checkpoint.store import OWN_FILES
 from glassloop.trainer.model import lora
 from glassloop.trainer.model.logprob_model import identity
 from glassloop.trainer.model.original import open_model
@@ -49,7 +50,7 @@ def export_adapter(checkpoint: Path, target: Path) -> None:
         raise UserError(f"{checkpoint} holds full weights, and no adapter. Remove --adapter.")
     target.mkdir(parents=True, exist_ok=True)
     for path in checkpoint.iterdir():  # The tokenizer and the processor come along.
-        if path.is_file() and path.name not in (NAME, ROLLOUTS, HISTORIES):
+        if path.is_file() and path.name not in OWN_FILES:
             shutil.copy(path, target)
 
 
@@ -58,6 +59,7 @@ def _open(checkpoint: Path, target: Path) -> dict[str, Any]:
     state = read_state(checkpoint)
     if target.exists() and (target.is_file() or any(target.iterdir())):
         raise UserError(f"{target} is not empty. Name a new folder.")
+    verify_weights(checkpoint)
     return dict(state.fixed)
 
 

@@ -13,12 +13,14 @@ from glassloop import files
 from glassloop.configs.schema import RunConfig
 from glassloop.errors import UserError
 from glassloop.metrics import logbook
-from glassloop.trainer.checkpoint.state import DamagedCheckpoint, State, read_whole
+from glassloop.trainer.checkpoint.checksums import read_checked
+from glassloop.trainer.checkpoint.state import DamagedCheckpoint, State
 
 log = logging.getLogger(__name__)
 
 RESULTS = (logbook.NAME, "trajectories", "eval_trajectories", "checkpoints", "model")
 LOCK = ".lock"
+TEMPORARY = "TEMPORARY"  # A file of this name marks a checkpoint that the next one replaces.
 
 
 def find_checkpoint(run: RunConfig, warn: bool = True) -> Path | None:
@@ -76,10 +78,18 @@ def saved_steps(folder: Path) -> list[int]:
     return list(_steps(folder, "checkpoints"))
 
 
+def temporary_steps(folder: Path) -> list[int]:
+    saved = _steps(folder, "checkpoints")
+    return [step for step, path in saved.items() if (path / TEMPORARY).exists()]
+
+
 def prune_checkpoints(folder: Path, keep: int | None, best: int | None = None) -> None:
-    for step, old in list(_steps(folder, "checkpoints").items())[: -keep if keep else 0]:
-        if step != best and old.resolve() != (folder / "best").resolve():
-            files.remove_folder(old)
+    """Any newer checkpoint replaces a temporary one, and those do not count towards `keep`."""
+    saved, temporary = _steps(folder, "checkpoints"), temporary_steps(folder)
+    lasting = [step for step in saved if step not in temporary]
+    for step in [*lasting[: -keep if keep else 0], *(s for s in temporary if s < max(saved))]:
+        if step != best and saved[step].resolve() != (folder / "best").resolve():
+            files.remove_folder(saved[step])
 
 
 def link_best(folder: Path, best: int, save_every: int) -> None:
@@ -118,17 +128,28 @@ def set_aside(folder: Path, start: State) -> None:
     ]
     if len(kept) == len(lines) and not later:
         return
-    (folder / "replaced").mkdir(exist_ok=True)
-    aside = Path(tempfile.mkdtemp(prefix=time.strftime("%Y%m%d-%H%M%S-"), dir=folder / "replaced"))
-    shutil.copymode(folder, aside)
-    for path in later:
-        (aside / path.parent.name).mkdir(exist_ok=True)
-        path.rename(aside / path.relative_to(folder))
+    aside = move_aside(folder, later)
     if len(kept) < len(lines):
         shutil.copy(metrics, aside)
         with files.replacing(metrics) as partial:
             partial.write_text("".join(kept), "utf-8")
     log.warning(f"No checkpoint covers what came after step {start.step}. It is now in {aside}.")
+
+
+def move_aside(folder: Path, paths: list[Path]) -> Path:
+    """Return the new folder in `replaced/` that now holds them."""
+    (folder / "replaced").mkdir(exist_ok=True)
+    aside = Path(tempfile.mkdtemp(prefix=time.strftime("%Y%m%d-%H%M%S-"), dir=folder / "replaced"))
+    shutil.copymode(folder, aside)
+    for path in paths:
+        place = aside / path.parent.name
+        if path.parent.stat().st_dev != aside.stat().st_dev and not place.exists():
+            # The checkpoints are a link to another disk, on which they stay.
+            (there := path.parent.resolve() / "replaced" / aside.name).mkdir(parents=True)
+            place.symlink_to(there)
+        place.mkdir(exist_ok=True)
+        path.rename(place / path.name)
+    return aside
 
 
 def _steps(folder: Path, kind: str) -> dict[int, Path]:
@@ -140,7 +161,7 @@ def _steps(folder: Path, kind: str) -> dict[int, Path]:
 
 def _is_whole(checkpoint: Path, warn: object) -> bool:
     try:
-        return bool(read_whole(checkpoint))
+        return bool(read_checked(checkpoint))
     except DamagedCheckpoint as error:
         if warn:
             log.warning(f"{error.problem} Falling back to what came before it.")

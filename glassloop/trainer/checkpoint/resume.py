@@ -1,14 +1,25 @@
 """Where a run starts: afresh, or from a checkpoint that its settings can honour."""
 
+import logging
 import os
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from glassloop.configs.schema import Config
+from glassloop.configs.schema import Config, RunConfig
 from glassloop.errors import UserError
-from glassloop.trainer.checkpoint.folder import find_checkpoint, refuse_if_in_use
-from glassloop.trainer.checkpoint.state import State, read_whole
+from glassloop.trainer.checkpoint.checksums import in_order, read_checked, verify
+from glassloop.trainer.checkpoint.folder import find_checkpoint, move_aside, refuse_if_in_use
+from glassloop.trainer.checkpoint.state import DamagedCheckpoint, State
+
+if TYPE_CHECKING:
+    from glassloop.distributed import Cluster
+
+log = logging.getLogger(__name__)
+
+
+class StartAgain(Exception):
+    """The run's newest checkpoint was damaged, so start-up begins again without it."""
 
 
 @dataclass(frozen=True)
@@ -34,7 +45,7 @@ def starting_point(config: Config, training: bool) -> Start:
         )
     refuse_if_in_use(config.run)
     checkpoint = find_checkpoint(config.run)
-    state = read_whole(checkpoint) if checkpoint else fresh
+    state = read_checked(checkpoint) if checkpoint else fresh
     state = replace(state, ranks=fresh.ranks, zero_stage=fresh.zero_stage)  # for the next save
     start = Start(checkpoint, state, bool(config.run.resume)).fixing(_fixed_settings(config))
     if "model.adapter" in state.fixed and not config.model.adapter:
@@ -45,6 +56,20 @@ def starting_point(config: Config, training: bool) -> Start:
             "start a new run from the adapter, with another run.dir and no run.resume."
         )
     return start
+
+
+def verify_or_fall_back(start: Start, run: RunConfig, folder: Path, cluster: "Cluster") -> None:
+    """Read every byte of the checkpoint once. That waits until the ranks can share the work."""
+    checkpoint, names = start.checkpoint, in_order(start.state.files)
+    assert checkpoint
+    try:
+        cluster.gather_or_raise(lambda: verify(checkpoint, names[cluster.rank :: cluster.size]))
+    except DamagedCheckpoint as error:
+        if run.resume is not True:
+            raise
+        aside = cluster.gather(move_aside(folder, [checkpoint]) if cluster.rank == 0 else None)[0]
+        log.warning(f"{error.problem} It is now in {aside}. Falling back to what came before it.")
+        raise StartAgain from None
 
 
 def _fixed_settings(config: Config) -> dict[str, Any]:

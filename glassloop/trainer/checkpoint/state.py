@@ -18,6 +18,11 @@ class DamagedCheckpoint(UserError):
         super().__init__(f"{problem} {fix}".strip())
         self.problem = problem
 
+    @classmethod
+    def because(cls, checkpoint: Path, cause: str) -> "DamagedCheckpoint":
+        fix = "Copy it again, or use another checkpoint."
+        return cls(f"{checkpoint} is damaged: {cause}.", fix)
+
 
 @dataclass(frozen=True)
 class State:
@@ -62,8 +67,5 @@ def read_whole(checkpoint: Path) -> State:
     for name, size in state.files.items():
         path = checkpoint / name
         if (found := path.stat().st_size if path.is_file() else 0) != size:
-            raise DamagedCheckpoint(
-                f"{checkpoint} is damaged: {name} has {found} of its {size} bytes.",
-                "Copy it again, or use another checkpoint.",
-            )
+            raise DamagedCheckpoint.because(checkpoint, f"{name} has {found} of its {size} bytes")
     return state

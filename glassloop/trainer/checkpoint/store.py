@@ -3,23 +3,29 @@
 import json
 import os
 import shutil
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from torch import Tensor
 
 from glassloop import files
 from glassloop.errors import UserError
+from glassloop.trainer.checkpoint import checksums
+from glassloop.trainer.checkpoint.folder import TEMPORARY
 from glassloop.trainer.checkpoint.shortage import cannot_write, check_room
 from glassloop.trainer.checkpoint.state import NAME, State
 from glassloop.trainer.model import lora
 from glassloop.trainer.model.policy import Policy
 from glassloop.trainer.teachers.base import Teacher
 
+T = TypeVar("T")
+
 ROLLOUTS, HISTORIES = "rollouts.json", "histories.json"
+OWN_FILES = NAME, ROLLOUTS, HISTORIES, TEMPORARY, checksums.NAME  # They are no part of the model.
+_IS_TEMPORARY = "The run's next checkpoint replaces this one. To keep it, delete this file.\n"
 
 
 def checkpoint_path(run_folder: Path, step: int) -> Path:
@@ -33,21 +39,33 @@ def save_checkpoint(
     run_folder: Path,
     rollouts: Sequence[Any] = (),
     histories: Mapping[int, Any] | None = None,
+    temporary: bool = False,
 ) -> None:
     """Save the master weights as a model or an adapter, with DeepSpeed's shards and the state."""
     target = checkpoint_path(run_folder, state.step)
-    with _writing(policy, target) as folder:
-        _write_model(policy, target, masters=True)
+
+    def write_shards() -> None:
         policy.optimizer.save(folder)
         if teacher:
             teacher.save(folder)
-        policy.cluster.gather(None)
-        if policy.cluster.rank == 0:
-            (folder / ROLLOUTS).write_text(json.dumps(rollouts))
-            (folder / HISTORIES).write_text(json.dumps(histories or {}))
-            paths = sorted(path for path in folder.rglob("*") if path.is_file())
-            sizes = {str(path.relative_to(folder)): path.stat().st_size for path in paths}
-            (folder / NAME).write_text(json.dumps(asdict(replace(state, files=sizes)), indent=1))
+
+    def write_state() -> list[str]:
+        (folder / ROLLOUTS).write_text(json.dumps(rollouts))
+        (folder / HISTORIES).write_text(json.dumps(histories or {}))
+        paths = sorted(path for path in folder.rglob("*") if path.is_file())
+        sizes = {str(path.relative_to(folder)): path.stat().st_size for path in paths}
+        (folder / NAME).write_text(json.dumps(asdict(replace(state, files=sizes)), indent=1))
+        if temporary:
+            (folder / TEMPORARY).write_text(_IS_TEMPORARY)
+        return checksums.in_order(sizes)
+
+    with _writing(policy, target) as folder:
+        _write_model(policy, target, masters=True)
+        _on_all(policy, target, write_shards)
+        names = _on_first(policy, target, write_state)[policy.cluster.rank :: policy.cluster.size]
+        shares = _on_all(policy, target, lambda: checksums.compute(folder, names))
+        text = json.dumps(dict(sorted(pair for own in shares for pair in own.items())), indent=1)
+        _on_first(policy, target, lambda: (folder / checksums.NAME).write_text(text))
 
 
 def load_checkpoint(policy: Policy, teacher: Teacher | None, checkpoint: Path) -> None:
@@ -81,17 +99,22 @@ def try_saving(policy: Policy, run_folder: Path, resuming: bool) -> None:
             shutil.rmtree(target)
 
     def check() -> None:
-        layout, itemsize = policy.original.layout.values(), policy.model.dtype.itemsize
-        towers = sum(tensor.nbytes for tensor in policy.original.towers.values())
-        check_room(
-            run_folder, "The trained model", towers + sum(map(Tensor.numel, layout)) * itemsize
-        )
+        check_room(run_folder, "The trained model", _model_bytes(policy))
         if policy.config.train.save_every or resuming:
-            # A trained weight is in the model, and in the shards with two moments, all in float32.
-            size = 16 * policy.trained_weights
-            check_room(checkpoints if linked else run_folder, "A checkpoint", size)
+            check_room(checkpoints if linked else run_folder, "A checkpoint", _least_bytes(policy))
 
     policy.cluster.gather_or_raise(check if leader else lambda: None)
+
+
+def check_spare_room(policy: Policy, run_folder: Path) -> None:
+    """A checkpoint that the user did not ask for must leave room for the trained model."""
+    place = checkpoints if (checkpoints := run_folder / "checkpoints").exists() else run_folder
+
+    def check() -> None:
+        size = _least_bytes(policy) + 2 * _model_bytes(policy)  # DeepSpeed saves the model too.
+        check_room(place, "A checkpoint, with the trained model,", size)
+
+    policy.cluster.gather_or_raise(check if policy.cluster.rank == 0 else lambda: None)
 
 
 def read_json(path: Path) -> Any:
@@ -102,19 +125,43 @@ def read_json(path: Path) -> Any:
         raise UserError(f"{path} is damaged: {error}. Use another checkpoint.") from None
 
 
+def _model_bytes(policy: Policy) -> int:
+    towers = sum(tensor.nbytes for tensor in policy.original.towers.values())
+    weights = sum(map(Tensor.numel, policy.original.layout.values()))
+    return int(towers + weights * policy.model.dtype.itemsize)
+
+
+def _least_bytes(policy: Policy) -> int:
+    """A checkpoint has each trained weight twice, and its two moments, all in float32."""
+    return int(16 * policy.trained_weights)
+
+
+def _on_all(policy: Policy, target: Path, write: Callable[[], T]) -> list[T]:
+    """Every rank's result. If one fails to write `target`, all raise, so the run can go on."""
+
+    def attempt() -> T:
+        try:
+            return write()
+        except Exception as error:  # torch and safetensors report a full disk in types of their own
+            raise error if isinstance(error, UserError) else cannot_write(target, error) from None
+
+    return policy.cluster.gather_or_raise(attempt)
+
+
+def _on_first(policy: Policy, target: Path, write: Callable[[], Any]) -> Any:
+    return _on_all(policy, target, write if policy.cluster.rank == 0 else lambda: None)[0]
+
+
 @contextmanager
 def _writing(policy: Policy, target: Path) -> Iterator[Path]:
     """All ranks write in a hidden folder, which gets its name once all of it is on the disk."""
-    folder, cluster = files.partial_folder(target), policy.cluster
+    folder = files.partial_folder(target)
     try:
         yield folder
-        cluster.gather(None)
-        files.sync(folder, *folder.rglob("*"))
-        cluster.gather(None)
-        if cluster.rank == 0:
-            files.publish_folder(target)
-        cluster.gather(None)
-    except Exception as error:  # torch and safetensors report a full disk in types of their own
+        policy.cluster.gather(None)
+        _on_all(policy, target, lambda: files.sync(folder, *folder.rglob("*")))
+        _on_first(policy, target, lambda: files.publish_folder(target))
+    except Exception as error:
         failure = error if isinstance(error, UserError) else cannot_write(target, error)
         shutil.rmtree(folder, ignore_errors=True)
         raise failure from None
@@ -134,15 +181,12 @@ def _write_files(
     folder = files.partial_folder(target)
 
     def write() -> None:
-        try:
-            shutil.rmtree(folder, ignore_errors=True)
-            if masters and policy.adapted:
-                lora.write_adapter(policy.model, weights or {}, folder)
-            else:
-                policy.original.write_model(policy.model, weights, folder)
-            policy.original.write_processor(folder)
-            policy.tokenizer.save_pretrained(folder)
-        except Exception as error:
-            raise cannot_write(target, error) from None
+        shutil.rmtree(folder, ignore_errors=True)
+        if masters and policy.adapted:
+            lora.write_adapter(policy.model, weights or {}, folder)
+        else:
+            policy.original.write_model(policy.model, weights, folder)
+        policy.original.write_processor(folder)
+        policy.tokenizer.save_pretrained(folder)
 
-    policy.cluster.gather_or_raise(write if policy.cluster.rank == 0 else lambda: None)
+    _on_first(policy, target, write)

@@ -1,4 +1,7 @@
-"""Ending a rank whose peer has died. NCCL would wait for minutes, and torchrun sees one node."""
+"""Ends a rank whose peer has died, since NCCL would wait for minutes and torchrun sees one node.
+
+The same heartbeat passes on a signal that has reached only some ranks.
+"""
 
 import os
 import sys
@@ -9,6 +12,7 @@ from contextlib import contextmanager, suppress
 import torch
 import torch.distributed as dist
 
+from glassloop import signals
 from glassloop.distributed import Cluster
 from glassloop.errors import UserError
 
@@ -29,11 +33,14 @@ def watching_peers(cluster: Cluster) -> Iterator[None]:
     left, lost = threading.Event(), threading.Event()
 
     def watch() -> None:
-        gone = torch.zeros(1)
+        gone = False
         with suppress(RuntimeError):
             while not gone:
-                gone += left.wait(BEAT_S)
-                dist.all_reduce(gone, group=cluster.pulse_group)
+                news = torch.tensor([left.wait(BEAT_S), signals.pending()])
+                dist.all_reduce(news, dist.ReduceOp.MAX, cluster.pulse_group)
+                gone, number = news.tolist()
+                if not gone:
+                    signals.stop(number)
         if not left.is_set():
             lost.set()
         if not left.wait(GRACE_S):

@@ -5,6 +5,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import zipfile
 
 import pytest
 from support.runs import (
@@ -22,6 +23,11 @@ from support.runs import (
 
 from glassloop import UserError
 from glassloop.scripts.cli import main
+from glassloop.trainer.checkpoint import checksums
+from glassloop.trainer.checkpoint.checkpointer import Checkpointer
+from glassloop.trainer.checkpoint.folder import temporary_steps
+from glassloop.trainer.checkpoint.state import DamagedCheckpoint, read_state
+from glassloop.trainer.model.zero import ZeroModel
 
 pytestmark = pytest.mark.slow
 
@@ -59,14 +65,19 @@ def new_prompt(run, step):
 
 def test_signals_save_the_last_whole_step(task, whole, tmp_path):
     """Before any step, inside an epoch, in a validation, and at an epoch's edge."""
-    handler = signal.getsignal(signal.SIGINT)
+    handler, numbers = signal.getsignal(signal.SIGINT), [signal.SIGTERM, signal.SIGINT] * 2
+    late = tmp_path / "late"
     for saved, prompt in enumerate(
         ["Held 0", new_prompt(whole, 2), "Held 0", new_prompt(whole, 4)]
     ):
-        set_trap(task, prompt, f"os.kill(trainer, {(signal.SIGTERM, signal.SIGINT)[saved % 2]})")
+        # The second signal comes once sampling is over, and only this grade is awaited.
+        stop = f"time.sleep({2 * (saved == 1)}); os.kill(trainer, {numbers[saved]})"
+        set_trap(task, prompt, f"{stop}; time.sleep(20); open('{late}', 'w')")
+        settings = "run.wandb=offline", "train.keep_checkpoints=1", "reward.timeout_s=60"
         with pytest.raises((SystemExit, KeyboardInterrupt)[saved % 2]) as ended:
-            train(task, tmp_path, "run.wandb=offline", "train.keep_checkpoints=1")
-        assert saved_steps(tmp_path) == [saved] and ended.value.args in ((), (143,))
+            train(task, tmp_path, *settings)
+        assert ended.value.args == (() if saved % 2 else (143,))
+        assert saved_steps(tmp_path) == [saved] and not late.exists()
     train(task, tmp_path, "run.wandb=offline")
     assert_same_run(tmp_path, whole)
     assert not (tmp_path / "replaced").exists()
@@ -78,11 +89,12 @@ def test_signals_save_the_last_whole_step(task, whole, tmp_path):
     assert logged == [1, 2, 3, 4, 5]
 
 
-def test_a_second_ctrl_c_does_not_wait(task, tmp_path):
-    twice = "os.kill(trainer, 2); time.sleep(0.5); os.kill(trainer, 2); time.sleep(5)"
-    set_trap(task, "Held 0", twice)
+def test_a_second_ctrl_c_does_not_wait(task, tmp_path, monkeypatch):
+    """It comes while the weights are being gathered for the save."""
+    set_trap(task, "Held 0", "os.kill(trainer, 2)")
+    monkeypatch.setattr(ZeroModel, "master_weights", lambda *_: signal.raise_signal(signal.SIGINT))
     assert main(command(task, tmp_path, "rollout.engine=transformers")) == 130
-    assert not (tmp_path / "checkpoints").exists()
+    assert not list(tmp_path.glob("checkpoints/*"))
 
 
 def test_a_validation_after_its_checkpoint_is_not_logged_twice(task, whole, copy):
@@ -90,6 +102,7 @@ def test_a_validation_after_its_checkpoint_is_not_logged_twice(task, whole, copy
         shutil.rmtree(copy / f"checkpoints/step_{step:06d}")
     state = copy / "checkpoints/step_000002/state.json"
     state.write_text(json.dumps(json.loads(state.read_text()) | {"validated": False}))
+    state.with_name("checksums.json").unlink()
     assert_same_run(train(task, copy), whole)
 
 
@@ -108,6 +121,69 @@ def test_a_cut_off_checkpoint_gives_way_to_the_one_before(task, whole, copy, cap
     assert_same_run(copy, whole)
     (aside,) = (copy / "replaced").iterdir()
     assert saved_steps(copy) == [4, 5] and saved_steps(aside) == [3, 4, 5]
+
+
+def flip_a_bit(path):
+    """In a zip archive, it lies in the largest tensor."""
+    data = bytearray(path.read_bytes())
+    at = len(data) // 2
+    if zipfile.is_zipfile(path):
+        largest = max(zipfile.ZipFile(path).infolist(), key=lambda part: part.file_size)
+        at = largest.header_offset + largest.file_size // 2
+    data[at] ^= 1
+    path.write_bytes(data)
+
+
+def test_damage_that_keeps_the_size_gives_way_too(task, whole, copy, capfd):
+    """The checkpoint of step 4 is as an older version wrote it, without checksums."""
+    third, fourth, fifth = (copy / f"checkpoints/step_00000{step}" for step in (3, 4, 5))
+    flip_a_bit(fifth / "zero/teacher_rank0.safetensors")
+    flip_a_bit(next(fourth.glob("zero/*optim_states.pt")))
+    (fourth / "checksums.json").unlink()
+    text = (third / "state.json").read_text()
+    (third / "state.json").write_text(text.replace('"data_position": 12', '"data_position": 13'))
+    with pytest.raises(UserError, match=r"step_000005 is damaged: zero/teacher.* has changed"):
+        train(task, copy.parent / "new", f"run.resume={fifth}")
+    train(task, copy)
+    out = capfd.readouterr().out
+    assert out.count("Falling back") == 3 and "Going on after step 2" in out
+    assert_same_run(copy, whole)
+    assert len(list(copy.glob("replaced/*/checkpoints/step_*/state.json"))) == 3
+
+
+def test_every_file_of_a_checkpoint_is_checked(copy, capfd):
+    checkpoint = copy / "checkpoints/step_000005"
+    names = checksums.in_order(read_state(checkpoint).files)
+    paths = [path for path in checkpoint.rglob("*") if path.is_file()]
+    assert len(paths) > 10
+    for path in paths:
+        flip_a_bit(path)
+        with pytest.raises(DamagedCheckpoint):
+            checksums.verify(checkpoint, names)
+        flip_a_bit(path)
+        checksums.verify(checkpoint, names)
+    flip_a_bit(checkpoint / "model.safetensors")
+    for arguments in (["export", checkpoint, copy / "out"], ["eval", checkpoint], ["eval", copy]):
+        assert main(list(map(str, arguments))) == 2
+        assert "model.safetensors has changed" in capfd.readouterr().err
+
+
+def test_temporary_checkpoints_replace_only_each_other(task, whole, tmp_path, monkeypatch):
+    seen, save = [], Checkpointer.save
+
+    def save_and_look(*args, **options):
+        save(*args, **options)
+        seen.append((saved_steps(tmp_path), temporary_steps(tmp_path)))
+        if len(seen) == 4:
+            raise ZeroDivisionError  # as a crash would
+
+    monkeypatch.setattr(Checkpointer, "save", save_and_look)
+    settings = "train={save_every_minutes: 1e-9, keep_checkpoints: 1}"
+    with pytest.raises(ZeroDivisionError):
+        train(task, tmp_path, settings, "train.save_every=3")
+    assert seen == [([1], [1]), ([2], [2]), ([3], []), ([3, 4], [4])]
+    assert_same_run(train(task, tmp_path, "train.save_every=3"), whole)
+    assert seen[4:] == [([3, 5], [])] and not (tmp_path / "replaced").exists()
 
 
 def test_a_checkpoint_of_a_newer_format_is_not_passed_over(task, copy):

@@ -2,16 +2,21 @@
 
 import errno
 import json
+import re
 import shutil
+import tempfile
+from pathlib import Path
 
 import pytest
+import torch
 from safetensors import SafetensorError
-from support.runs import read_steps, train, weights, write_task
+from support.runs import read_steps, saved_steps, train, weights, write_task
 from support.tiny import open_model
 from transformers import PreTrainedTokenizerBase
 
 from glassloop import UserError
 from glassloop.scripts.cli import main
+from glassloop.trainer.checkpoint.folder import move_aside
 from glassloop.trainer.checkpoint.shortage import cannot_write
 
 pytestmark = pytest.mark.slow
@@ -93,6 +98,32 @@ def test_a_disk_without_room_is_found_at_start_up(models, task, tmp_path, monkey
     usage = shutil.disk_usage(tmp_path)._replace(free=size * len(weights(models())))
     monkeypatch.setattr(shutil, "disk_usage", lambda _: usage)
     assert_refused_at_start_up(task, tmp_path / "run", f"{what} needs at least")
+
+
+def test_a_temporary_checkpoint_that_fails_does_not_end_the_run(task, tmp_path, monkeypatch, capfd):
+    """The disk has no room at step 1, and refuses DeepSpeed's file at step 2."""
+    usage, save, refusals = shutil.disk_usage(tmp_path), torch.save, [errno.EDQUOT]
+    free = iter([usage.free, 1])  # The first look is at start-up.
+
+    def save_or_refuse(*args, **options):
+        if refusals:
+            raise OSError(refusals.pop(), "Disk quota exceeded")
+        save(*args, **options)
+
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: usage._replace(free=next(free, usage.free)))
+    monkeypatch.setattr(torch, "save", save_or_refuse)
+    run = train(task, tmp_path / "run", "train={steps: 4, save_every: 0, save_every_minutes: 1e-9}")
+    assert re.findall(r"Step (\d) gets no temporary", capfd.readouterr().out) == ["1", "2"]
+    assert saved_steps(run) == [4] and (run / "model").exists()
+
+
+def test_checkpoints_on_another_disk_are_set_aside_there(tmp_path):
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as name:
+        (tmp_path / "checkpoints").symlink_to(disk := Path(name))
+        for step in (1, 2):
+            (disk / f"step_{step}").mkdir()
+        aside = move_aside(tmp_path, list(tmp_path.glob("checkpoints/*")))
+        assert saved_steps(aside) == [1, 2] and not list(disk.glob("step_*"))
 
 
 @pytest.mark.parametrize(

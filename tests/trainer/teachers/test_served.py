@@ -1,6 +1,8 @@
 """A real vLLM server on loopback as the teacher."""
 
 import json
+import os
+import signal
 import threading
 import time
 from contextlib import closing
@@ -17,6 +19,7 @@ from support.runs import (
     read_samples,
     read_steps,
     run_a_step,
+    saved_steps,
     torchrun,
     train,
     untimed,
@@ -264,6 +267,25 @@ def test_a_server_that_stays_away_ends_the_run_with_a_checkpoint(
     for step, row in untimed(read_steps(cut)).items():
         assert row == pytest.approx(expected.pop(step), abs=1e-3)
     assert not expected and sum("val-core/held/gkd/loss" in row for row in read_rows(cut)) == 2
+
+
+def test_a_signal_ends_the_wait_for_the_server(task, gate, tmp_path):
+    """Step 2's requests get no answer, and the signal comes once its sampling is over."""
+    over, late = threading.Event(), []
+
+    def hold(number):
+        if number == 10:
+            time.sleep(1)
+            os.kill(os.getpid(), signal.SIGTERM)
+        if number > 5 and not over.wait(30):
+            late.append(number)
+
+    gate.fault = hold
+    settings = f"teacher.url={gate.url}", "rollout.engine=transformers", "data.eval=null"
+    with pytest.raises(SystemExit, match="143"):
+        train(task, tmp_path, *settings)
+    over.set()
+    assert saved_steps(tmp_path) == [1] and not late
 
 
 def test_two_ranks_share_the_asking_and_stop_together(task, gate, models, tmp_path):
