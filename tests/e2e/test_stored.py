@@ -42,11 +42,12 @@ def test_the_readers_open_it(run, capfd):
 
 
 @pytest.mark.slow
-def test_it_exports_and_resumes_to_the_step_that_it_had_taken(run):
+@pytest.mark.parametrize("changed", [[], ["train.zero_stage=3"]], ids=["same", "resharded"])
+def test_it_exports_and_resumes_to_the_step_that_it_had_taken(run, changed):
     assert main(["export", "run/checkpoints/step_000002", "out"]) == 0
     assert torch.equal(weights("out"), weights(run / "checkpoints/step_000002"))
     metrics, samples = untimed(read_steps(run))[3], read_samples(run, 3)
-    assert main(["train", "run/config.yaml", "run.dir=run", "run.resume=true"]) == 0
+    assert main(["train", "run/config.yaml", "run.dir=run", "run.resume=true", *changed]) == 0
     again = untimed(read_steps(run))[3]
     assert {key: again[key] for key in metrics} == pytest.approx(metrics, rel=1e-3, abs=1e-4)
     for key in ("group_id", "response_ids", "policy_version"):

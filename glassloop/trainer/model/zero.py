@@ -13,6 +13,8 @@ from torch import Tensor, nn
 
 from glassloop.configs.schema import TrainConfig
 from glassloop.errors import UserError, did_you_mean
+from glassloop.trainer.checkpoint.reshard import StoredShards
+from glassloop.trainer.checkpoint.state import read_state
 
 # Left alone, DeepSpeed may pick an accelerator that the rest of the run does not use.
 os.environ.setdefault("DS_ACCELERATOR", "cuda" if torch.cuda.is_available() else "cpu")
@@ -205,12 +207,14 @@ class ZeroModel:
             converter.unlink(missing_ok=True)
 
     def load(self, folder: Path) -> None:
-        """Weights and moments come from the checkpoint; AdamW's settings stay the config's."""
+        """Weights and moments come from the checkpoint; the settings stay the config's."""
         keys = "betas", "eps", "weight_decay"
         settings = [{key: g[key] for key in keys} for g in self.engine.optimizer.param_groups]
         try:
-            strict = not self._partly_frozen
-            if self.engine.load_checkpoint(str(folder), _TAG, strict)[0] is None:
+            stored = StoredShards(folder / _TAG, read_state(folder))
+            if not stored.fit(self.engine):
+                stored.reshard(self.engine, self.master_shards())
+            elif self.engine.load_checkpoint(str(folder), _TAG, not self._partly_frozen)[0] is None:
                 raise FileNotFoundError("DeepSpeed's files are missing")
         except Exception as error:  # A damaged file or another model can raise any type of error.
             raise UserError(
@@ -219,6 +223,7 @@ class ZeroModel:
             ) from None
         for group, own in zip(self.engine.optimizer.param_groups, settings, strict=True):
             group.update(own)
+        self.engine.optimizer.clip_grad = self.engine.gradient_clipping()
 
 
 def _shard(module: nn.Module, settings: dict[str, Any]) -> None:

@@ -13,6 +13,8 @@ from glassloop.configs.schema import Config
 from glassloop.distributed import Cluster
 from glassloop.errors import UserError
 from glassloop.rollout.tokenizer import ChatTokenizer
+from glassloop.trainer.checkpoint.reshard import copy_part
+from glassloop.trainer.checkpoint.state import DamagedCheckpoint, read_state
 from glassloop.trainer.model import lora
 from glassloop.trainer.model.logprob_model import load_model
 from glassloop.trainer.model.zero import shards
@@ -52,14 +54,21 @@ class EmaTeacher(LocalTeacher):
     def save(self, checkpoint: Path) -> None:
         if self._frozen.sharded or self._cluster.rank == 0:
             average = {name: t.to("cpu", copy=True) for name, t in self._average().items()}
-            save_file(average, self._path(checkpoint))
+            save_file(average, _path(checkpoint, self._cluster.rank))
 
     def restore(self, checkpoint: Path) -> None:
+        """The average may be stored whole or in any number of shards, and be held either way."""
+        rank, ranks = (self._cluster.rank, self._cluster.size) if self._frozen.sharded else (0, 1)
         try:
-            stored = load_file(self._path(checkpoint))
+            state = read_state(checkpoint)
+            writers = state.ranks if state.zero_stage == 3 else 1
+            stored = [load_file(_path(checkpoint, writer)) for writer in range(writers)]
             for name, average in self._average().items():
-                average.copy_(stored[name])
-        except (OSError, KeyError, RuntimeError, SafetensorError):
+                pieces, size = [file[name].view(-1) for file in stored], average.numel()
+                if abs(sum(map(len, pieces)) - ranks * size) >= max(writers, ranks):
+                    raise KeyError(name)  # The sizes differ by more than the padding.
+                copy_part(pieces, rank * size, average.view(-1))
+        except (OSError, KeyError, RuntimeError, SafetensorError, DamagedCheckpoint):
             raise UserError(
                 f"{checkpoint} holds no moving average for teacher.self_distill. To start "
                 "distilling from its weights, `glassloop export` it and use that as model.name."
@@ -90,6 +99,6 @@ class EmaTeacher(LocalTeacher):
             weights[name].copy_(average)
         self._frozen.forget_gathered()
 
-    def _path(self, checkpoint: Path) -> Path:
-        rank = self._cluster.rank if self._frozen.sharded else 0
-        return checkpoint / "zero" / f"teacher_rank{rank}.safetensors"
+
+def _path(checkpoint: Path, rank: int) -> Path:
+    return checkpoint / "zero" / f"teacher_rank{rank}.safetensors"
