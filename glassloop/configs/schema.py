@@ -433,6 +433,8 @@ class MetricsConfig(Section):
     """Log a value under each of its names, so that verl's and slime's dashboards work."""
     max_categories: int = Field(20, ge=1)
     """The most frequent categories get splits of their own. The rest go under `other`."""
+    max_validation_splits: int = Field(300, ge=1)
+    """The [most sources and categories of a source](monitoring.md#many-sources) with own keys."""
     overlap_k: int | None = Field(None, ge=1)
     """The k of `gkd/topk_overlap`. Unset: `objective.top_k` when that is set, else 20."""
     repetition_window: int = Field(10000, ge=1)

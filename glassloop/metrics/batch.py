@@ -1,19 +1,27 @@
 """A step's samples as float64 columns, and the quantities that several metrics share.
 
 The samples of all ranks and micro-batches are concatenated before anything is averaged, so no
-metric depends on how they were divided.
+metric depends on how they were divided. A long batch's tokens are read a piece at a time, since
+its float64 columns would take several times the memory of the samples.
 """
 
 import zlib
-from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
 from glassloop.configs.schema import ObjectiveConfig
 from glassloop.trajectory import MAX_LOG_RATIO, Grade, Group, Trajectory
+
+PIECE_TOKENS = 2**17  # The metrics read about this many tokens at a time.
+T = TypeVar("T")
+
+
+class TooLong(Exception):
+    """Raised when a metric reads a long batch's tokens. It is then taken on the batch's pieces."""
 
 
 class Unmeasured(Exception):
@@ -29,6 +37,38 @@ class Values(dict[str, Any]):
         if self.get(name) is None:
             raise Unmeasured(name)
         return self[name]
+
+
+class TokenColumns(Values):
+    """The columns over these samples' model-written tokens. Each is joined when first read."""
+
+    def __init__(self, samples: Sequence[Trajectory], names: set[str], too_long: bool) -> None:
+        self.samples, self.names, self.too_long = samples, names, too_long
+
+    def get(self, name: str, default: Any = None) -> Any:
+        if self.too_long:
+            raise TooLong
+        if name in self.names and name not in self:
+            # A sample that lacks the column, such as one without a teacher, gets NaN.
+            self[name] = self.joined(lambda t: self._own[id(t)].get(name))
+        return super().get(name, default)
+
+    def joined(self, values_of: Callable[[Trajectory], np.ndarray | None]) -> np.ndarray:
+        if self.too_long:
+            raise TooLong
+        parts = [
+            np.full(len(t.loss_mask), np.nan) if (own := values_of(t)) is None else own
+            for t in self.samples
+        ]
+        return np.concatenate(parts, dtype=np.float64)[self._mask]
+
+    @cached_property
+    def _own(self) -> dict[int, dict[str, np.ndarray]]:
+        return {id(t): t.columns for t in self.samples}
+
+    @cached_property
+    def _mask(self) -> np.ndarray:
+        return np.concatenate([t.loss_mask for t in self.samples])
 
 
 @dataclass
@@ -50,6 +90,38 @@ class Batch:
     @property
     def size(self) -> int:
         return len(self.counts)
+
+    def pieces(self) -> Iterator[tuple[slice, "Batch"]]:
+        """Batches of consecutive samples whose tokens can be read, each with its place here."""
+        token, start = self.token, 0
+        if not (isinstance(token, TokenColumns) and token.too_long):
+            yield slice(None), self
+            return
+        for samples in in_pieces(token.samples, lambda t: len(t.loss_mask), PIECE_TOKENS):
+            span = slice(start, start := start + len(samples))
+            yield span, self._piece(span, TokenColumns(samples, token.names, too_long=False))
+
+    def _piece(self, span: slice, token: Values) -> "Batch":
+        def cut(columns: Mapping[str, np.ndarray], part: slice = span) -> Values:
+            return Values((name, values[part]) for name, values in columns.items())
+
+        segments = np.searchsorted(self.segment.get("sample", []), [span.start, span.stop])
+        return replace(
+            self,
+            counts=self.counts[span],
+            token=token,
+            sample=cut(self.sample),
+            groups=self.groups[span],
+            categories=self.categories[span],
+            teachers=self.teachers[span],
+            extras=cut(self.extras),
+            parts=cut(self.parts),
+            segment=cut(self.segment, slice(*segments)),
+        )
+
+    def from_pieces(self, values: Callable[["Batch"], Any]) -> np.ndarray:
+        """Join what each piece gives, for a metric that needs both tokens and the whole batch."""
+        return np.concatenate([values(piece) for _, piece in self.pieces()])
 
     @cached_property
     def owner(self) -> np.ndarray:
@@ -97,8 +169,8 @@ class Batch:
     @cached_property
     def advantage(self) -> np.ndarray:
         """Each token's own advantage, or else its sample's."""
-        shared = self.sample.advantage[self.owner]
         own = self.token.get("advantages")
+        shared = self.sample.advantage[self.owner]
         return shared if own is None else np.where(np.isnan(own), shared, own)
 
     @cached_property
@@ -113,6 +185,22 @@ class Batch:
         np.fmin.at(low, first[self._group_index], values)
         np.fmax.at(high, first[self._group_index], values)
         return low, high
+
+
+def in_pieces(items: Iterable[T], size: Callable[[T], int], full: int) -> Iterator[list[T]]:
+    """Runs of consecutive items. Each ends with the item that brings its size to `full`."""
+    piece, held = [], 0
+    for item in items:
+        piece.append(item)
+        if (held := held + size(item)) >= full:
+            yield piece
+            piece, held = [], 0
+    if piece:
+        yield piece
+
+
+def column_names(samples: Iterable[Trajectory]) -> set[str]:
+    return {name for sample in samples for name in sample.columns}
 
 
 def bounded_exp(log_ratio: np.ndarray) -> np.ndarray:
@@ -176,9 +264,10 @@ def batch_of(
         per_sample["shown_solution"] = [bool(t.hint and t.hint.has_solution) for t in samples]
         per_sample["shown_feedback"] = [bool(t.hint and t.hint.has_feedback) for t in samples]
         per_sample["has_feedback"] = [bool((t.grade.feedback or "").strip()) for t in samples]
+    too_long = sum(len(t.loss_mask) for t in samples) > PIECE_TOKENS
     return Batch(
         counts=np.array([np.count_nonzero(t.loss_mask) for t in samples]),
-        token=_token_columns(samples),
+        token=TokenColumns(samples, column_names(samples), too_long),
         sample=Values((name, column(values)) for name, values in per_sample.items()),
         groups=[group.group_id for group in owners],
         categories=[group.problem.category for group in owners],
@@ -191,30 +280,17 @@ def batch_of(
 
 
 def _segment_columns(groups: Sequence[Group]) -> Values:
-    """Each segment's number of model-written tokens, and of all tokens with its prompt's."""
+    """Each segment's sample, its number of model-written tokens, and of all with its prompt's."""
+    episodes = [(group, t) for group in groups for t in group.trajectories]
     segments = [
-        (prompt, t.loss_mask[span])
-        for group in groups
-        for t in group.trajectories
+        (number, prompt, t.loss_mask[span])
+        for number, (group, t) in enumerate(episodes)
         for prompt, span in group.segments_of(t)
     ]
-    if len(segments) == sum(len(group.trajectories) for group in groups):
+    if len(segments) == len(episodes):
         return Values()
     return Values(
-        counts=np.array([np.count_nonzero(mask) for _, mask in segments]),
-        tokens=column([len(prompt) + len(mask) for prompt, mask in segments]),
+        sample=np.array([number for number, _, _ in segments]),
+        counts=np.array([np.count_nonzero(mask) for _, _, mask in segments]),
+        tokens=column([len(prompt) + len(mask) for _, prompt, mask in segments]),
     )
-
-
-def _token_columns(samples: Sequence[Trajectory]) -> Values:
-    """Join the per-token columns. A sample that lacks one, such as the teacher's, gets NaN."""
-    mask = np.concatenate([t.loss_mask for t in samples])
-    known = [t.columns for t in samples]
-    columns = Values()
-    for name in {name for own in known for name in own}:
-        parts = [
-            own[name] if name in own else np.full(len(t.loss_mask), np.nan)
-            for own, t in zip(known, samples, strict=True)
-        ]
-        columns[name] = np.concatenate(parts, dtype=np.float64)[mask]
-    return columns

@@ -30,12 +30,24 @@ def load_measures(config: MetricsConfig) -> dict[str, Measure]:
 
 def measured(key: str, measure: Measure, samples: Sequence[Trajectory]) -> Metric:
     """Call `measure` on each sample. It returns a number, an array over the tokens, or None."""
-    results = [np.asarray(measure(sample), np.float64) for sample in samples]
-    if not any(result.ndim for result in results):
-        return Metric(key, sample_mean, lambda _: np.array(results), "", (), Split.OUTCOME)
-    tokens = []
-    for result, sample in zip(results, samples, strict=True):
+    results: dict[int, np.ndarray] = {}
+    for sample in samples:
+        results[id(sample)] = np.asarray(measure(sample), np.float64)
+        if results[id(sample)].ndim:
+            break
+    if not any(result.ndim for result in results.values()):
+        numbers = np.array([results[id(sample)] for sample in samples])
+        return Metric(key, sample_mean, lambda _: numbers, "", (), Split.OUTCOME)
+
+    def tokens_of(sample: Trajectory) -> np.ndarray:
+        """The later samples are measured only now, so that their arrays are never all held."""
+        try:
+            known = id(sample) in results
+            result = results[id(sample)] if known else np.asarray(measure(sample), np.float64)
+        except ZeroDivisionError as error:  # `evaluate` would pass over it in silence.
+            raise ValueError(repr(error)) from error
         if result.shape not in ((), sample.loss_mask.shape):
             raise ValueError(f"it gave {result.size} values for {len(sample.loss_mask)} tokens")
-        tokens.append(np.broadcast_to(result, sample.loss_mask.shape)[sample.loss_mask])
-    return Metric(key, token_mean, lambda _: np.concatenate(tokens), "", (), Split.POSITION)
+        return np.broadcast_to(result, sample.loss_mask.shape)
+
+    return Metric(key, token_mean, lambda b: b.token.joined(tokens_of), "", (), Split.POSITION)

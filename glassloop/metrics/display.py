@@ -2,13 +2,15 @@
 
 import logging
 from collections import deque
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from itertools import groupby
 from statistics import fmean
 from typing import Any
 
 from glassloop.console import Console
+from glassloop.metrics.families.distillation import DIVERGENCE
 from glassloop.metrics.logbook import MetricsRow
+from glassloop.metrics.progress import headlines
 from glassloop.metrics.validation import Validation
 from glassloop.trajectory import Group
 
@@ -75,22 +77,29 @@ class StepPrinter:
 
 
 def format_validation(step: int, found: Validation) -> str:
-    digits = dict.fromkeys(found.accuracies, 3) | dict.fromkeys(found.divergences, 4)
-    parts = [f"{key.partition('/')[2]} {found.metrics[key]:.{n}f}" for key, n in digits.items()]
+    parts = [
+        f"{key.removeprefix('val-core/')} {value:.{4 if key.endswith(DIVERGENCE.name) else 3}f}"
+        for key, value in headlines(found.metrics).items()
+    ]
     if found.unscored:
         parts.append(f"({found.unscored} samples got no score and are left out)")
     return f"validation at step {step}:  {'  '.join(parts)}"
 
 
 def format_groups(rows: Iterable[Mapping[str, Any]]) -> str:
+    return "\n".join(format_each_group(rows))
+
+
+def format_each_group(rows: Iterable[Mapping[str, Any]]) -> Iterator[str]:
     """Each group's prompt, then its samples. A bar starts each line from the data or the model."""
-    lines, before = [], None
+    before = None
     for _, members in groupby(rows, key=lambda row: row["group_id"]):
         group = list(members)
         first = group[0]
         names = ("step", "instance_id", "source", "category")
         label = "  ".join(f"{name} {first[name]!r}" for name in names if first[name] is not None)
-        lines += ["", label + ("  (discarded)" if first["discarded"] else "")]
+        lines = [""] if before else []
+        lines.append(label + ("  (discarded)" if first["discarded"] else ""))
         task = _quoted("prompt", first["prompt"]) + _quoted("answer", first["answer"])
         # One instance's groups at many steps are easier to compare without the prompt between them.
         if (first["instance_id"], task) != before:
@@ -112,7 +121,7 @@ def format_groups(rows: Iterable[Mapping[str, Any]]) -> str:
             else:
                 lines += [f"  {title}", *_conversation(segments, first["prompt"])]
             lines += _quoted("feedback", row["feedback"]) + _quoted("error", row["error"])
-    return "\n".join(lines[1:])
+        yield "\n".join(lines)
 
 
 def _conversation(segments: list[Mapping[str, Any]], shown: str) -> list[str]:

@@ -2,16 +2,21 @@
 
 import math
 import re
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from operator import attrgetter
 from typing import Any
 
 import numpy as np
 
-from glassloop.metrics.batch import Batch, Unmeasured
+from glassloop.metrics.batch import Batch, TooLong, Unmeasured
 from glassloop.metrics.reducers import STATISTICS, Reducer, scalar
-from glassloop.metrics.splits import Categories, Split, escape, scopes
+from glassloop.metrics.splits import Categories, Scopes, Split, escape, subsets_of
+
+Names = tuple[str, ...]
+Summaries = dict[tuple[Names, Names], list[Any]]  # each piece's, by a metric's and a scope's names
 
 
 @dataclass(frozen=True)
@@ -46,35 +51,58 @@ def evaluate(
     metrics: Sequence[Metric], batch: Batch, categories: Categories, aliases: bool = True
 ) -> dict[str, float]:
     """Every metric that the batch can give. A key that has no finite value is left out."""
-    by_split = scopes(batch, categories)
     taken = {name for metric in metrics for name in (metric.name, *metric.aliases)}
     row = {}
     with np.errstate(all="ignore"):
-        for metric in metrics:
-            try:
-                for names, values in _instances(metric, batch, taken):
-                    section, _, rest = names[0].partition("/")
-                    for scope in by_split[metric.split]:
-                        results = np.asarray(metric.reducer(scope, values), float).tolist()
-                        for subset, result in zip(scope.names, results, strict=True):
-                            if not math.isfinite(result):
-                                continue
-                            if subset:
-                                row[f"{section}/{subset}/{rest}"] = result
-                            else:
-                                row |= dict.fromkeys(names if aliases else names[:1], result)
-            except (Unmeasured, ZeroDivisionError):  # A step with no tokens divides by zero.
-                continue
+        for metric, found in _summaries(metrics, batch, categories, taken):
+            for (names, subsets), summaries in found.items():
+                section, _, rest = names[0].partition("/")
+                results = np.asarray(metric.reducer.combine(summaries), float).tolist()
+                for subset, result in zip(subsets, results, strict=True):
+                    if not math.isfinite(result):
+                        continue
+                    if subset:
+                        row[f"{section}/{subset}/{rest}"] = result
+                    else:
+                        row |= dict.fromkeys(names if aliases else names[:1], result)
     return row
 
 
-def _instances(metric: Metric, batch: Batch, taken: set[str]) -> Iterator[tuple[list[str], Any]]:
+def _summaries(
+    metrics: Sequence[Metric], batch: Batch, categories: Categories, taken: set[str]
+) -> list[tuple[Metric, Summaries]]:
+    """Summarise each metric on the whole batch, or else on each of its pieces."""
+
+    def add(metric: Metric, found: Summaries, part: Batch, scopes: Scopes) -> None:
+        with suppress(Unmeasured, ZeroDivisionError):  # A step with no tokens divides by zero.
+            for names, values in _instances(metric, part, taken):
+                for scope in scopes[metric.split]:
+                    summary = metric.reducer.summarise(scope, values)
+                    found[names, scope.names].append(summary)
+
+    everything: list[tuple[Metric, Summaries]] = [(m, defaultdict(list)) for m in metrics]
+    subsets, by_piece = subsets_of(batch, categories), []
+    whole = Scopes(batch, subsets, slice(None))
+    for metric, found in everything:
+        try:
+            add(metric, found, batch, whole)
+        except TooLong:
+            by_piece.append((metric, found))
+    for span, piece in batch.pieces() if by_piece else ():
+        scopes = Scopes(piece, subsets, span)
+        for metric, found in by_piece:
+            add(metric, found, piece, scopes)
+    return everything
+
+
+def _instances(metric: Metric, batch: Batch, taken: set[str]) -> Iterator[tuple[Names, Any]]:
     """The names and the column of each metric that the declaration stands for."""
-    names, values = [metric.name, *metric.aliases], metric.values(batch)
+    names, values = (metric.name, *metric.aliases), metric.values(batch)
     if not (placeholder := re.search(r"<\w+>$", metric.name)):
         yield names, values
         return
     stem = metric.name[: placeholder.start()]
     reserved = {name.removeprefix(stem) for name in taken if name.startswith(stem)}
     for key, column in values.items():
-        yield [name.replace(placeholder[0], escape(str(key), reserved)) for name in names], column
+        label = escape(str(key), reserved)
+        yield tuple(name.replace(placeholder[0], label) for name in names), column

@@ -29,7 +29,9 @@ from glassloop.trajectory import Group
 
 log = logging.getLogger(__name__)
 
-PENDING = 4  # The loop waits once this many reports are queued, which bounds their memory.
+# A queued report keeps its samples in memory. So the loop waits once there are more reports than
+# this, or more tokens, until the newest report is the only one left.
+PENDING, PENDING_TOKENS = 4, 2**21
 Seconds = Mapping[str, float]  # by phase
 
 
@@ -47,14 +49,14 @@ class Reporter:
         self._config, self._folder, self._decoder = config, folder, decoder
         self._categories, self._guard = categories, Guard()
         self._thread: ThreadPoolExecutor | None = None
-        self._pending: list[Future[None]] = []
+        self._pending: list[tuple[Future[None], int]] = []  # each report with its tokens
         self._training = TrainingMetrics(config, categories, self._guard.warn_once)
         self._printer = display.StepPrinter(console, config.train.steps)
-        self._files = RunFiles(folder, self._guard)
+        self._files = RunFiles(folder, decoder, self._guard)
         self._dashboards = Dashboards(config, folder, self._guard)
         self._report = Refresher(folder, self._guard)
         self._doctor = Doctor(own=load_rules(config.metrics.rules), folder=folder)
-        self.validations = Validations()  # Call `flush` before you read it.
+        self.validations = Validations(config.train.keep_best)  # `flush` before you read it.
         self._validating = False  # whether a validation may still be in the queue
         self.critical: list[str] = []  # the rules that turned critical since this process began
 
@@ -78,26 +80,27 @@ class Reporter:
         self, step: int, groups: list[Group], step_stats: dict[str, Any], seconds: Seconds
     ) -> None:
         """The caller must not change the groups afterwards: the second thread reads them."""
-        self._submit(self._step, step, groups, step_stats, seconds, time.perf_counter())
+        ended = time.perf_counter()
+        self._submit(self._step, step, groups, step_stats, seconds, ended, holds=groups)
 
     def validation(self, step: int, groups: list[Group], seconds: Seconds) -> None:
         self._validating = True
-        self._submit(self._validation, step, groups, seconds)
+        self._submit(self._validation, step, groups, seconds, holds=groups)
 
     def best_step(self, among: Container[int]) -> int | None:
         """The one of these steps with the best validation, by `train.keep_best`."""
         if self._validating:
             self.flush()
         self._validating = False
-        return self.validations.best_step(self._config.train.keep_best or "", among)
+        return self.validations.best_step(among)
 
     def timing(self, step: int, seconds: Seconds) -> None:
         self._submit(self._log, step, _timings(seconds))
 
     def flush(self, keep: int = 0) -> None:
         """Wait until at most `keep` reports are queued, and raise the error of any that failed."""
-        while len(self._pending) > keep or (self._pending and self._pending[0].done()):
-            self._pending.pop(0).result()
+        while len(self._pending) > keep or (self._pending and self._pending[0][0].done()):
+            self._pending.pop(0)[0].result()
 
     def check_written(self, allowed: int = 0) -> None:
         """Retry the writes that the disk refused, and raise if more than `allowed` remain."""
@@ -114,28 +117,37 @@ class Reporter:
     def _earlier_rows(self) -> Iterator[MetricsRow]:
         for row in logbook.read_rows(self._folder / logbook.NAME):
             if logbook.is_validation(row):
-                self.validations.add(row)
+                self.validations.add(row, replayed=True)
             yield row
 
-    def _submit(self, job: Callable[..., Any], *args: Any) -> None:
+    def _submit(self, job: Callable[..., Any], *args: Any, holds: Sequence[Group] = ()) -> None:
         if self._thread:
-            self._pending.append(self._thread.submit(job, *args))
-            self.flush(keep=PENDING)
+            tokens = sum(len(t.loss_mask) for group in holds for t in group.trajectories)
+            self._pending.append((self._thread.submit(job, *args), tokens))
+            queued = sum(size for report, size in self._pending if not report.done())
+            self.flush(keep=1 if tokens and queued > PENDING_TOKENS else PENDING)
 
     def _step(
         self, step: int, groups: list[Group], stats: dict[str, Any], seconds: Seconds, ended: float
     ) -> None:
         row = self._log(step, self._training.measure(step, groups, stats, seconds))
         self._printer.show(row, groups, ended, seconds["step"])
-        rows = self._save(step, groups, held_out=False)
+        self._save(step, groups, held_out=False)
         if (every := self._config.metrics.print_every) and step % every == 0:
-            log.info(display.format_groups(rows))
+            rows = trajectories.trajectory_rows(step, groups, self._decoder)
+            for text in display.format_each_group(rows):
+                log.info(text)
         self._explain(step, row)
 
     def _validation(self, step: int, groups: list[Group], seconds: Seconds) -> None:
-        graded = is_graded(groups, self._config.has_reward)
-        found = validation.validate(groups, self._categories, self._config.objective, graded)
-        row = self._log(step, found.metrics | _timings(seconds), best_of=found.accuracies)
+        config, graded = self._config, is_graded(groups, self._config.has_reward)
+        limit, wanted = config.metrics.max_validation_splits, config.train.keep_best
+        found = validation.validate(
+            groups, self._categories, config.objective, graded, limit, wanted, _timings(seconds)
+        )
+        if found.warning:
+            self._guard.warn_once("validation's splits", found.warning)
+        row = self._log(step, found.metrics, best_of=found.accuracies)
         self.validations.add(row)
         log.info(display.format_validation(step, found))
         self._save(step, groups, held_out=True)
@@ -147,14 +159,13 @@ class Reporter:
         self._dashboards.log(row, best_of)
         return row
 
-    def _save(self, step: int, groups: list[Group], held_out: bool) -> list[dict[str, Any]]:
-        rows = trajectories.trajectory_rows(step, groups, self._decoder)
+    def _save(self, step: int, groups: list[Group], held_out: bool) -> None:
         path = trajectories.step_path(self._folder, step, held_out)
-        self._files.save_trajectories(path, rows)
+        self._files.save_trajectories(path, step, groups)
         every = self._config.metrics.table_every
         if every and (held_out or step == 1 or step % every == 0):
-            self._dashboards.to_wandb(WandbSink.log_table, path.parent.name, rows)
-        return rows
+            rows = trajectories.trajectory_rows(step, groups, self._decoder)
+            self._dashboards.to_wandb(WandbSink.log_table, path.parent.name, step, rows)
 
     def _explain(self, step: int, row: MetricsRow) -> None:
         """Announce each new finding, and keep findings.json and the report current."""

@@ -51,13 +51,13 @@ class TrainingMetrics:
             scores = column([trajectory.grade.score for trajectory in sampled])
             batch.step.update(discarded_groups=len(groups) - len(trained), sampled_scores=scores)
 
-        metrics, samples = list(METRICS), [t for group in trained for t in group.trajectories]
+        row = evaluate(METRICS, batch, self._categories, config.metrics.aliases)
+        samples = [trajectory for group in trained for trajectory in group.trajectories]
         for key, measure in self._measures.items():
             try:
-                metrics.append(measured(key, measure, samples))
+                row |= evaluate([measured(key, measure, samples)], batch, self._categories)
             except Exception as error:
                 self._warn(key, f"{key} is left out of step {step}, for {error!r}.")
-        row = evaluate(metrics, batch, self._categories, config.metrics.aliases)
         if not config.metrics.aliases:  # A part called `accuracy` is also at reward/%61ccuracy.
             for name in batch.parts:
                 row.pop(f"reward/{escape(name, [name])}", None)

@@ -1,23 +1,30 @@
 """The trajectory files: one Parquet file for each step, with a row for each segment.
 
 An episode is one segment, unless an agent has rewritten its history or started a sub-agent.
+A long step is written and read one row group at a time, so that it is never in memory twice.
 """
 
-from collections.abc import Iterator, Sequence
+from bisect import bisect_right
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from itertools import groupby
 from pathlib import Path
 from typing import Any, Protocol
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from glassloop.errors import UserError, refuse_newer
 from glassloop.files import replacing
+from glassloop.metrics.batch import column_names, in_pieces
 from glassloop.text import text_or_json
 from glassloop.trajectory import TEACHER_COLUMNS, Group, Message, Trajectory
 
 FORMAT_VERSION = 1
+ROW_GROUP_TOKENS = 2**17
+Row = dict[str, Any]
 
 _TEXT, _FLOATS, _INTS = pa.string(), pa.list_(pa.float32()), pa.list_(pa.int32())
 # The columns that a person reads. The wandb table and the console show these.
@@ -43,7 +50,7 @@ READABLE = {
     "error": _TEXT,
     "discarded": pa.bool_(),
 }
-_SHOWN = (*READABLE, "reward_parts")
+SHOWN = (*READABLE, "reward_parts")
 _DETAIL = {
     "timed_out": pa.bool_(),
     "reward_extras": pa.map_(_TEXT, pa.float64()),
@@ -79,8 +86,10 @@ def step_path(folder: Path, step: int, validation: bool) -> Path:
     return folder / kind / f"step_{step:06d}.parquet"
 
 
-def trajectory_rows(step: int, groups: Sequence[Group], decoder: Decoder) -> list[dict[str, Any]]:
-    rows = []
+def trajectory_rows(
+    step: int, groups: Sequence[Group], decoder: Decoder, offsets: bool = False
+) -> Iterator[Row]:
+    """`text_offsets` is slow to compute, so the rows have it only if `offsets` is set."""
     for group in groups:
         problem = group.problem
         shared = {
@@ -95,21 +104,31 @@ def trajectory_rows(step: int, groups: Sequence[Group], decoder: Decoder) -> lis
         prompts: dict[bytes, str] = {}
         for trajectory in group.trajectories:
             of_episode = shared | _episode(trajectory)
-            for own in _segments(group, trajectory, decoder):
+            for own in _segments(group, trajectory):
                 if (key := own["prompt_ids"].tobytes()) not in prompts:
                     prompts[key] = decoder.decode(own["prompt_ids"].tolist())
-                rows.append(of_episode | own | {"prompt": prompts[key]})
-    return rows
+                if offsets:
+                    starts = decoder.text_offsets(own["response_ids"].tolist())
+                    own["text_offsets"] = starts.astype(np.int32)
+                yield of_episode | own | {"prompt": prompts[key]}
 
 
-def write_step(path: Path, rows: list[dict[str, Any]]) -> None:
-    present = {name: kind for name, kind in _OPTIONAL.items() if any(name in row for row in rows)}
-    about = {"format_version": FORMAT_VERSION, "episodes": sum(not row["segment"] for row in rows)}
-    schema = pa.schema(READABLE | _DETAIL | present, {key: str(n) for key, n in about.items()})
+def write_step(path: Path, step: int, groups: Sequence[Group], decoder: Decoder) -> None:
+    samples = [trajectory for group in groups for trajectory in group.trajectories]
+    names = column_names(samples) | {name for sample in samples for name in _optional(sample)}
+    if any(sample.hint for sample in samples):
+        names.add("teacher_prompt_ids")
+    present = {name: kind for name, kind in _OPTIONAL.items() if name in names}
+    about = {"format_version": str(FORMAT_VERSION), "episodes": str(len(samples))}
+    schema = pa.schema(READABLE | _DETAIL | present, about)
+    rows = trajectory_rows(step, groups, decoder, offsets=True)
     path.parent.mkdir(exist_ok=True)
-    table = pa.Table.from_pylist(rows, schema)
-    with replacing(path) as partial:
-        pq.write_table(table, partial, compression="zstd", use_dictionary=False)
+    with (
+        replacing(path) as partial,
+        pq.ParquetWriter(partial, schema, compression="zstd", use_dictionary=False) as writer,
+    ):
+        for piece in in_pieces(rows, _tokens, ROW_GROUP_TOKENS):
+            writer.write_table(pa.Table.from_pylist(piece, schema))
 
 
 def saved_steps(folder: Path, validation: bool) -> list[int]:
@@ -117,54 +136,96 @@ def saved_steps(folder: Path, validation: bool) -> list[int]:
     return sorted(int(path.stem[5:]) for path in paths if path.stem[5:].isdecimal())
 
 
-def read_step(folder: Path, step: int | None, validation: bool) -> list[dict[str, Any]]:
-    """The readable columns of one step. If `step` is None, those of the newest."""
+def find_step(folder: Path, step: int | None, validation: bool) -> int:
+    """This step if it is saved, or the newest one if `step` is None."""
     parent, steps = step_path(folder, 0, validation).parent, saved_steps(folder, validation)
     if not steps:
         raise UserError(f"There are no trajectories in {parent}. Name the folder of a run.")
     if step is not None and step not in steps:
         raise UserError(f"{parent} has no step {step}. It has {steps[0]} to {steps[-1]}.")
-    table = read_table(folder, steps[-1] if step is None else step, validation, _SHOWN)
-    return list(table.to_pylist())
+    return steps[-1] if step is None else step
 
 
-def read_instance(folder: Path, step: int, validation: bool, instance: str) -> list[dict[str, Any]]:
-    """The readable columns of one row's samples. A step that lacks the row costs little to ask."""
-    ids = read_table(folder, step, validation, ["instance_id"])["instance_id"].to_pylist()
-    if not (found := [index for index, own in enumerate(ids) if own == instance]):
-        return []
-    return list(read_table(folder, step, validation, _SHOWN).take(found).to_pylist())
+def read_step(folder: Path, step: int | None, validation: bool) -> list[Row]:
+    """The readable columns of one step. If `step` is None, those of the newest."""
+    return list(read_rows(folder, find_step(folder, step, validation), validation, SHOWN))
+
+
+def read_rows(
+    folder: Path,
+    step: int,
+    validation: bool,
+    columns: Sequence[str],
+    indices: Iterable[int] | None = None,
+) -> Iterator[Row]:
+    with open_step(folder, step, validation) as reader:
+        yield from reader.rows(columns, indices)
 
 
 def read_table(folder: Path, step: int, validation: bool, columns: Sequence[str]) -> pa.Table:
-    """Read these columns. An optional column that the step lacks is skipped."""
-    with _opened(step_path(folder, step, validation)) as file:
-        lacking = set(columns) - set(file.schema_arrow.names)
-        if required := lacking - {*_OPTIONAL, "segment"}:
-            raise OSError(f"it has no column {min(required)}")
-        table = file.read([name for name in columns if name not in lacking], use_threads=False)
-    if "segment" in lacking:  # In a file without that column, each episode is one row.
-        return table.append_column("segment", pa.array(np.zeros(len(table), np.int32)))
-    return table
+    with open_step(folder, step, validation) as reader:
+        return reader.table(columns)
 
 
 def count_episodes(folder: Path, step: int, validation: bool) -> int:
-    with _opened(step_path(folder, step, validation)) as file:
-        return int((file.schema_arrow.metadata or {}).get(b"episodes", file.metadata.num_rows))
+    with open_step(folder, step, validation) as reader:
+        return reader.episodes
+
+
+class StepReader:
+    """Reads one step's file. An optional column that the step lacks is skipped."""
+
+    def __init__(self, file: pq.ParquetFile) -> None:
+        self._file, self._schema = file, file.schema_arrow
+        sizes = (file.metadata.row_group(n).num_rows for n in range(file.num_row_groups))
+        self._starts: list[int] = np.cumsum([0, *sizes]).tolist()  # each row group's first row
+        self._last: tuple[Any, pa.Table] = (None, None)  # the row group that was read last
+        about = self._schema.metadata or {}
+        self.version = int(about.get(b"format_version", 1))
+        self.episodes = int(about.get(b"episodes", self._starts[-1]))
+
+    def table(self, columns: Sequence[str], parts: Iterable[int] | None = None) -> pa.Table:
+        """These columns of some row groups, or of all. Read texts and tokens with `rows`."""
+        lacking = set(columns) - set(self._schema.names)
+        if required := lacking - {*_OPTIONAL, "segment"}:
+            raise OSError(f"it has no column {min(required)}")
+        parts = range(self._file.num_row_groups) if parts is None else parts
+        names = [name for name in columns if name not in lacking]
+        table = self._file.read_row_groups(list(parts), names, use_threads=False)
+        if "segment" in lacking:  # In a file without that column, each episode is one row.
+            return table.append_column("segment", pa.array(np.zeros(len(table), np.int32)))
+        return table
+
+    def rows(self, columns: Sequence[str], indices: Iterable[int] | None = None) -> Iterator[Row]:
+        """The rows at these indices, or all. Only their row groups are read, one at a time."""
+        starts = self._starts
+        indices = range(starts[-1]) if indices is None else indices
+        for part, own in groupby(indices, lambda index: bisect_right(starts, index) - 1):
+            if self._last[0] != (part, columns):
+                self._last = (part, columns), self.table(columns, [part])
+            table, places = self._last[1], [index - starts[part] for index in own]
+            for start in range(0, len(places), 32):  # An older file is a single row group.
+                yield from table.take(places[start : start + 32]).to_pylist()
+
+    def lengths(self) -> np.ndarray:
+        """Each row's number of tokens after the prompt."""
+        masks = (self.table(["loss_mask"], [n])[0] for n in range(self._file.num_row_groups))
+        return np.array([n or 0 for mask in masks for n in pc.list_value_length(mask).to_pylist()])
 
 
 @contextmanager
-def _opened(path: Path) -> Iterator[pq.ParquetFile]:
+def open_step(folder: Path, step: int, validation: bool) -> Iterator[StepReader]:
+    path = step_path(folder, step, validation)
     try:
         with pq.ParquetFile(path) as file:
-            version = (file.schema_arrow.metadata or {}).get(b"format_version", 1)
-            refuse_newer(path, int(version), FORMAT_VERSION)
-            yield file
+            reader = StepReader(file)
+            refuse_newer(path, reader.version, FORMAT_VERSION)
+            yield reader
     except (OSError, pa.ArrowException) as error:
         raise UserError(f"{path} is damaged: {error}. Choose another step.") from None
 
 
-def _segments(group: Group, trajectory: Trajectory, decoder: Decoder) -> Iterator[dict[str, Any]]:
+def _segments(group: Group, trajectory: Trajectory) -> Iterator[Row]:
     """The columns that differ between an episode's rows."""
     exchange, hint = trajectory.exchange, trajectory.hint
     arrays = {"response_ids": trajectory.response_ids, "loss_mask": trajectory.loss_mask}
@@ -186,18 +247,26 @@ def _segments(group: Group, trajectory: Trajectory, decoder: Decoder) -> Iterato
             "response": str(response),  # wandb's tables take no subclass of str.
             "messages": [{"role": m["role"], "content": _content(m)} for m in messages],
             "num_turns": turns,
-            "text_offsets": decoder.text_offsets(own["response_ids"].tolist()).astype(np.int32),
         }
 
 
-def _episode(trajectory: Trajectory) -> dict[str, Any]:
-    grade, optional = trajectory.grade, dict[str, Any]()
-    if grade.parts:
-        optional["reward_parts"] = list(grade.parts.items())
+def _tokens(row: Row) -> int:
+    return len(row["prompt_ids"]) + len(row["response_ids"])
+
+
+def _optional(trajectory: Trajectory) -> Row:
+    optional: Row = {}
+    if parts := trajectory.grade.parts:
+        optional["reward_parts"] = list(parts.items())
     if exchange := trajectory.exchange:
         optional["tool_seconds"] = exchange.seconds
         optional |= {"tool_errors": exchange.errors, "tool_timeouts": exchange.timeouts}
-    return optional | {
+    return optional
+
+
+def _episode(trajectory: Trajectory) -> Row:
+    grade = trajectory.grade
+    return _optional(trajectory) | {
         "repetition_id": trajectory.repetition_id,
         "pred": _text(grade.pred),
         "finish_reason": trajectory.finish_reason,

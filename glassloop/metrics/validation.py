@@ -4,7 +4,7 @@ import math
 import re
 import sys
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from statistics import fmean
 from typing import NamedTuple
 
@@ -15,7 +15,8 @@ from glassloop.metrics.at_k import best_chances, majority_chances, moments, pass
 from glassloop.metrics.batch import batch_of, column, extra_columns
 from glassloop.metrics.families.distillation import DIVERGENCE, GAPS
 from glassloop.metrics.metric import evaluate
-from glassloop.metrics.splits import Categories, escape
+from glassloop.metrics.progress import LEFT_OUT, best_key, matching, score_of
+from glassloop.metrics.splits import Categories, ValidationCap, escape
 from glassloop.trajectory import Group
 
 # The meaning of each statistic, for docs/metrics.md.
@@ -63,38 +64,70 @@ def meaning_of(name: str) -> str:
 class Validation(NamedTuple):
     metrics: dict[str, float]
     accuracies: list[str]  # the keys of each source's main accuracies
-    divergences: list[str]  # the key of each source's divergence from the teacher
     unscored: int  # the number of samples that the reward gave no score
+    warning: str  # what the cap left out, if anything
 
 
 def validate(
-    groups: Sequence[Group], categories: Categories, objective: ObjectiveConfig, graded: bool
+    groups: Sequence[Group],
+    categories: Categories,
+    objective: ObjectiveConfig,
+    graded: bool,
+    limit: int = sys.maxsize,
+    keep_best: str | None = None,
+    timings: Mapping[str, float] | None = None,
 ) -> Validation:
-    by_source: defaultdict[str, list[Group]] = defaultdict(list)
-    for group in groups:
-        by_source[group.problem.source].append(group)
-    metrics, accuracies = _reward_metrics(groups, categories, graded)
-    divergences = []
+    """At most `limit` splits get keys. The score of `keep_best` is taken as if all of them did."""
+    n, cap = max(len(g.trajectories) for g in groups), ValidationCap(groups, categories, limit)
+    logged = [cap.relabelled(group) for group in groups] if cap.left_out else groups
+    by_source = _by_source(logged)
+    metrics, accuracies = _reward_metrics(logged, n, by_source, categories, graded)
+    turns = [2.0 * trajectory.num_turns for group in groups for trajectory in group.trajectories]
+    of_turns = {"mean": fmean(turns), "max": max(turns), "min": min(turns)}
+    overall = {f"val-aux/num_turns/{name}": result for name, result in of_turns.items()}
+    metrics |= overall
     for source, own in by_source.items():
-        if taught := [g for g in own if any("divergence" in t.tokens for t in g.trajectories)]:
-            gaps = evaluate(GAPS, batch_of(taught, objective, sys.maxsize), categories)
-            if DIVERGENCE.name in gaps:
-                divergences.append(f"val-core/{source}/{DIVERGENCE.name}")
-                metrics[divergences[-1]] = gaps.pop(DIVERGENCE.name)
-            metrics |= {f"val-aux/{source}/{key}": gap for key, gap in gaps.items()}
+        metrics |= _gaps(source, own, categories, objective)
+    metrics.update(timings or {})
+
+    if cap.left_out:
+        metrics[LEFT_OUT] = cap.left_out
+    if cap.left_out and keep_best:
+        wanted, by_source = matching(keep_best, {**overall, **(timings or {})}), _by_source(groups)
+        for source, own in by_source.items():  # Only one source's keys are held at a time.
+            uncapped, _ = _reward_metrics(own, n, by_source, categories, graded)
+            wanted |= matching(keep_best, uncapped | _gaps(source, own, categories, objective))
+        if (score := score_of(keep_best, wanted)) is not None:
+            metrics[best_key(keep_best)] = score
     grades = [trajectory.grade for group in groups for trajectory in group.trajectories]
     unscored = sum(g.score is None or g.error is not None for g in grades) if graded else 0
-    return Validation(metrics, accuracies, divergences, unscored)
+    return Validation(metrics, accuracies, unscored, cap.warning)
+
+
+def _by_source(groups: Sequence[Group]) -> dict[str, list[Group]]:
+    by_source: dict[str, list[Group]] = {}
+    for group in groups:
+        by_source.setdefault(group.problem.source, []).append(group)
+    return by_source
+
+
+def _gaps(
+    source: str, groups: Sequence[Group], categories: Categories, objective: ObjectiveConfig
+) -> dict[str, float]:
+    taught = [g for g in groups if any("divergence" in t.tokens for t in g.trajectories)]
+    gaps = evaluate(GAPS, batch_of(taught, objective, sys.maxsize), categories) if taught else {}
+    return {
+        f"val-{'core' if name == DIVERGENCE.name else 'aux'}/{source}/{name}": gap
+        for name, gap in gaps.items()
+    }
 
 
 def _reward_metrics(
-    groups: Sequence[Group], categories: Categories, graded: bool
+    groups: Sequence[Group], n: int, sources: Collection[str], categories: Categories, graded: bool
 ) -> tuple[dict[str, float], list[str]]:
     """The metrics, and the keys of the main accuracies among them."""
-    n = max(len(group.trajectories) for group in groups)
     main = {f"acc/mean@{n}", f"acc/best@{n}/mean", f"acc/maj@{n}/mean"}
     core = main | {f"acc/best@{n}/std", f"acc/maj@{n}/std"}
-    sources = {group.problem.source for group in groups}
     voting = {g.problem.source for g in groups if any(t.grade.pred for t in g.trajectories)}
     by_key: defaultdict[str, list[float]] = defaultdict(list)
     row: defaultdict[str, float] = defaultdict(float)
@@ -114,12 +147,9 @@ def _reward_metrics(
             row[f"val-aux/{source}/timeouts"] += grade.timed_out
             row[f"val-aux/{source}/unjudged"] += grade.score is None and grade.error is None
 
-    turns = [2.0 * trajectory.num_turns for group in groups for trajectory in group.trajectories]
-    for name, result in {"mean": fmean(turns), "max": max(turns), "min": min(turns)}.items():
-        row[f"val-aux/num_turns/{name}"] = result
     means = {key: float(np.mean(results)) for key, results in by_key.items()}
     metrics = {key: mean for key, mean in means.items() if math.isfinite(mean)} | row
-    main_keys = {f"val-core/{source}/{name}" for source in sources for name in main}
+    main_keys = {f"val-core/{group.problem.source}/{name}" for group in groups for name in main}
     return metrics, [key for key in metrics if key in main_keys]
 
 

@@ -130,7 +130,7 @@ def test_it_names_the_main_accuracies_and_counts_the_samples_with_no_score():
         "val-core/std/acc/mean@2",
         "val-core/std/acc/best@2/mean",
     ]
-    assert (found.divergences, found.unscored) == ([], 1)
+    assert found.unscored == 1 and not any("gkd" in key for key in found.metrics)
 
 
 def test_a_failed_sample_is_left_out_and_no_pred_means_no_vote():

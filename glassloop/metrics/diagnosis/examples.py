@@ -77,16 +77,20 @@ def examples_of(finding: Finding, folder: Path) -> tuple[Example, ...]:
     from glassloop.metrics import trajectories  # It needs pyarrow, which is slow to import.
 
     rank, columns = _RANKS[finding.rule]
+    rows = trajectories.read_rows(folder, finding.step, False, _COLUMNS + columns)
+    if finding.rule == "category_regression":
+        rows = (row for row in rows if row["category"] == finding.subject)
     try:
-        rows = trajectories.read_table(folder, finding.step, False, _COLUMNS + columns).to_pylist()
+        ranked = [
+            (value, Example(*(row[name] for name in _IDS)))
+            for row in rows
+            if (value := rank(row)) is not None
+        ]
     except UserError:  # The step's trajectories are gone, and the finding stands without them.
         return ()
-    if finding.rule == "category_regression":
-        rows = [row for row in rows if row["category"] == finding.subject]
-    ranked = [(value, row) for row in rows if (value := rank(row)) is not None]
     best: dict[str, Example] = {}
-    for _, row in sorted(ranked, key=lambda pair: -pair[0]):
-        best.setdefault(row["group_id"], Example(*(row[name] for name in _IDS)))
+    for _, example in sorted(ranked, key=lambda pair: -pair[0]):
+        best.setdefault(example.group_id, example)
     return tuple(best.values())[:SHOWN]
 
 

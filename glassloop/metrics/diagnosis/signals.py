@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable
-from functools import lru_cache
+from functools import cache, lru_cache
 
 _REWARD = "reward/raw_reward rollout/raw_reward critic/score/mean critic/rewards/mean reward "
 _REWARD += "reward/mean rewards/mean mean_reward avg_reward objective/scores"
@@ -137,17 +137,22 @@ def _plain(key: str) -> str:
     return key.replace("/", "_")
 
 
+@cache
+def _spelt() -> dict[str, list[tuple[int, int, str]]]:
+    """By a key's plain spelling: each signal's place in `SIGNALS`, the key's rank, and the name."""
+    found: dict[str, list[tuple[int, int, str]]] = {}
+    for place, (name, keys) in enumerate(SIGNALS.items()):
+        for rank, key in enumerate(keys):
+            found.setdefault(_plain(key), []).append((place, rank, name))
+    return found
+
+
 @lru_cache(maxsize=8192)
 def meanings(key: str) -> tuple[tuple[str, int], ...]:
     """The signals that a key can give, each with the key's rank among that signal's keys."""
     spellings = {_plain(key), _plain(key).removeprefix("train_")}
-    if found := tuple(
-        (name, rank)
-        for name, keys in SIGNALS.items()
-        for rank, own in enumerate(keys)
-        if _plain(own) in spellings
-    ):
-        return found
+    if found := sorted(entry for spelling in spellings for entry in _spelt().get(spelling, ())):
+        return tuple((name, rank) for _, rank, name in found)
     for family, pattern in _PATTERNS:
         if match := pattern.fullmatch(key):
             return ((f"{family}:{match[1]}", 0),) if family else ()

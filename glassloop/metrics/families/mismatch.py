@@ -38,8 +38,12 @@ def _clamped(b: Batch) -> np.ndarray:
 
 
 def _effective_share(b: Batch) -> float:
-    weights = _clamped(b)
-    return weights.sum() ** 2 / (len(weights) * np.square(weights).sum())
+    def sums(piece: Batch) -> list[list[float]]:
+        weights = _clamped(piece)
+        return [[len(weights), weights.sum(), np.square(weights).sum()]]
+
+    count, total, squares = b.from_pieces(sums).sum(axis=0)
+    return total**2 / (count * squares)
 
 
 def _outside(side: str, by_sample: bool, b: Batch) -> np.ndarray:
@@ -103,7 +107,8 @@ METRICS = [
     Metric("training/rollout_probs_diff_mean", token_mean, _probability_gap, f"The {_PROB_GAP}",
            healthy=f"Under 0.005, or 0.02 for a small model in bfloat16. {_FIX}"),
     *statistics("training/rollout_probs_diff_{}", _probability_gap, f"the {_PROB_GAP}", "max std"),
-    Metric("training/rollout_probs_diff_valid", scalar, lambda b: len(b.gap) > 0,
+    Metric("training/rollout_probs_diff_valid", scalar,
+           lambda b: b.from_pieces(lambda piece: [len(piece.gap)]).any(),
            "1 if the step has any token to compare, else 0."),
     Metric("training/rollout_actor_probs_pearson_corr", pearson, _probabilities,
            "The correlation between the tokens' probabilities under the trainer and the engine."),

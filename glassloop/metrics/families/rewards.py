@@ -21,7 +21,7 @@ def _has_signal(b: Batch) -> np.ndarray:
 
 
 def _has_advantage(b: Batch) -> np.ndarray:
-    used = b.sums(b.advantage != 0) > 0
+    used = b.from_pieces(lambda piece: piece.sums(piece.advantage != 0)) > 0
     if not used.any() and np.isnan(b.sample.reward).all():
         raise Unmeasured("reward")  # as in distillation
     return b.group_range(np.where(used | ~np.isnan(b.sample.reward), used, np.nan))[1]

@@ -51,6 +51,10 @@ class Curves:
         # Frequent keys share one axis, with gaps. Rare ones, such as validation's, keep their own.
         dense = {key for key, found in points.items() if 4 * len(found) > len(steps)}
         whole = {key for key in dense if key.count("/") < 2}
+        # Validation's many minor keys may take half of the budget.
+        minor = {key for key in points.keys() - dense if key.startswith("val-aux/")}
+        merged = int(-(-sum(len(points[key]) for key in minor) * _BYTES // (budget / 2))) or 1
+        points |= {key: _merged(points[key], merged) for key in minor if merged > 1}
         rest = sum(2 * len(points[key]) for key in points.keys() - dense)
         room = max((budget - _KEY_BYTES * len(points)) / _BYTES - rest, budget / _BYTES / 4)
         wide = int(-(-len(whole) * len(steps) // (room / 2))) or 1
@@ -72,4 +76,13 @@ class Curves:
         if narrow > 1:
             note = f"To fit the page, a split's point is the mean of {narrow} steps"
             note += f", and any other the mean of {wide}." if wide > 1 else "."
-        return {"axes": list(axes), "curves": curves, "thinned": note}
+        if merged > 1:
+            note += f" A point of a val-aux key is the mean of {merged} validations."
+        return {"axes": list(axes), "curves": curves, "thinned": note.strip()}
+
+
+def _merged(points: np.ndarray, size: int) -> np.ndarray:
+    """The mean of every `size` points, at the first one's step."""
+    bucket = np.arange(len(points)) // size
+    means = np.bincount(bucket, points[:, 1]) / np.bincount(bucket)
+    return np.column_stack([points[::size, 0], means])

@@ -2,7 +2,7 @@
 
 import json
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from importlib.resources import files
 from pathlib import Path
 from typing import Any
@@ -10,7 +10,7 @@ from typing import Any
 import jinja2
 
 from glassloop.errors import UserError
-from glassloop.files import replace_text
+from glassloop.files import replacing
 from glassloop.metrics.logbook import find_log
 from glassloop.metrics.report import results, settings
 from glassloop.metrics.report.charts import SECTIONS, About, chart_of, lay_out
@@ -19,7 +19,7 @@ from glassloop.metrics.report.foreign import foreign_meaning, foreign_section
 from glassloop.metrics.report.prompts import TRENDS
 from glassloop.metrics.report.runs import Run, read_run
 from glassloop.metrics.run_log import RunLog, own_log
-from glassloop.text import as_text, printable
+from glassloop.text import printable
 
 NAME = "report.html"
 SCRIPTS = ("shared", "view", "search", "charts", "cards", "browser", "prompts")
@@ -30,10 +30,14 @@ def write_report(sources: Sequence[RunLog | Path], target: Path | None = None) -
     logs = [own_log(find_log(each)) if isinstance(each, Path) else each for each in sources]
     target = target or (logs[0].folder or Path()) / NAME
     runs = [read_run(log, name, len(logs)) for log, name in zip(logs, _names(logs), strict=True)]
-    page = as_text(_render(runs))
+    parts = _render(runs)
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
-        replace_text(target, page)
+        with (
+            replacing(target) as partial,
+            partial.open("w", encoding="utf-8", errors="backslashreplace") as file,
+        ):
+            file.writelines(parts)
     except OSError as error:
         raise UserError(
             f"Cannot write {target}: {error.strerror}. Name another place with --out."
@@ -50,7 +54,7 @@ def _names(logs: Sequence[RunLog]) -> list[str]:
     ]
 
 
-def _render(runs: list[Run]) -> str:
+def _render(runs: list[Run]) -> Iterator[str]:
     table = results.table_of([run.outcomes for run in runs])
     charts = lay_out(dict.fromkeys(key for run in runs for key in run.data["curves"]))
     own_keys = {key for run in runs if run.is_ours for key in run.data["curves"]}
@@ -66,7 +70,7 @@ def _render(runs: list[Run]) -> str:
     data = {"runs": [run.data | {"number": n} for n, run in enumerate(runs)], "charts": charts}
     text = json.dumps(data, ensure_ascii=False, separators=(",", ":"))
     library = (files("plotly") / "package_data" / "plotly.min.js").read_text("utf-8")
-    return _TEMPLATES.get_template("page.html").render(
+    return _TEMPLATES.get_template("page.html").generate(
         runs=runs,
         results=table,
         findings=findings,

@@ -127,12 +127,13 @@ def _texts(
         if prompt in texts or step in steps or len(steps) == MOST_TEXT_FILES:
             continue
         steps.add(step)
-        with suppress(UserError):
-            columns = [*Prompt._fields, "prompt", "messages"]
-            table = trajectories.read_table(folder, step, held_out, columns)
-            for index, row in enumerate(table.select(Prompt._fields).to_pylist()):
+        with suppress(UserError), trajectories.open_step(folder, step, held_out) as reader:
+            first: dict[Prompt, int] = {}
+            for index, row in enumerate(reader.table(Prompt._fields).to_pylist()):
                 if (own := _prompt_of(row)) in wanted and own not in texts:
-                    texts[own] = _question(table.slice(index, 1).to_pylist()[0])
+                    first.setdefault(own, index)
+            rows = reader.rows(["prompt", "messages"], first.values())
+            texts |= zip(first, map(_question, rows), strict=True)
     return texts
 
 

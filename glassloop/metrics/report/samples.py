@@ -2,16 +2,16 @@
 
 import json
 import math
+import sys
 from collections import Counter
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
-from itertools import groupby, pairwise
+from itertools import chain, groupby, pairwise
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from glassloop.errors import UserError
 from glassloop.metrics import trajectories
@@ -21,6 +21,9 @@ from glassloop.text import printable
 
 LEAST_STEPS, MOST_STEPS, MOST_EXAMPLES = 24, 300, 24
 TOKEN_BYTES = 16  # A guess that sets the number of steps. The budget itself uses real sizes.
+LEAST_TOKEN_BYTES = 3  # Even an empty token takes two quotes and a comma.
+QUICK_TOKENS = 2000  # A group with no more tokens is always tried.
+_BRIEF = ("group_id", "instance_id", "category", "correct", "finish_reason", "error")
 _TEXTS = ("group_id", "instance_id", "source", "category", "prompt", "answer")
 _OWN = ("repetition_id", "correct", "finish_reason")
 _NUMBERS = ("score", "reward", "advantage")
@@ -54,15 +57,15 @@ def choose_samples(
     spread = _spread(list(counts), wanted, _affordable(folder, counts, budget))
     chosen = list(dict.fromkeys([*spread[:1], *with_examples, *spread, *followed]))
     for number, (held_out, step) in enumerate(chosen):
+        ids, allowance = followed.get((held_out, step), set()), budget // (len(chosen) - number)
         try:
-            table = trajectories.read_table(folder, step, held_out, _COLUMNS)
+            with trajectories.open_step(folder, step, held_out) as reader:
+                members = _members(table := reader.table(_BRIEF))
+                order = _preferred(table, members, cited, ids, others=(held_out, step) in spread)
+                kept, size = _fitting(reader, order, cited, allowance, budget // 2)
         except UserError:
             damaged.append(step)
             continue
-        members = _members(table)
-        ids = followed.get((held_out, step), set())
-        order = _preferred(table, members, cited, ids, others=(held_out, step) in spread)
-        kept, size = _fitting(table, order, cited, budget // (len(chosen) - number), budget // 2)
         groups, total = [kept[name] for name in members if name in kept], len(members)
         budget -= size
         if groups:
@@ -75,9 +78,9 @@ def _affordable(folder: Path, counts: dict[StepFile, int], budget: int) -> int:
     """Estimate from the first step's size how many whole steps fit in the budget."""
     with suppress(StopIteration, UserError):  # There may be no step, or the first may be damaged.
         held_out, step = next(iter(counts))
-        table = trajectories.read_table(folder, step, held_out, ["loss_mask"])
-        tokens = pc.sum(pc.list_value_length(table["loss_mask"])).as_py() or 0
-        fitting = budget // (TOKEN_BYTES * tokens + 400 * len(table) + 1)
+        with trajectories.open_step(folder, step, held_out) as reader:
+            lengths = reader.lengths()
+        fitting = budget // (TOKEN_BYTES * lengths.sum() + 400 * len(lengths) + 1)
         return int(np.clip(fitting, LEAST_STEPS, MOST_STEPS))
     return LEAST_STEPS
 
@@ -102,8 +105,7 @@ def _preferred(
     table: pa.Table, members: Members, cited: Collection[str], ids: Collection[str], others: bool
 ) -> Members:
     """The cited groups, those of these instance ids, and then any others, unusual ones first."""
-    columns = ["instance_id", "category", "correct", "finish_reason", "error"]
-    brief = table.select(columns).to_pylist()
+    brief = table.to_pylist()
     seen: Counter[Any] = Counter()
     rank = {}
     for name, indices in members.items():
@@ -118,25 +120,35 @@ def _preferred(
 
 
 def _fitting(
-    table: pa.Table, order: Members, cited: Collection[str], allowance: int, most: int
+    reader: trajectories.StepReader,
+    order: Members,
+    cited: Collection[str],
+    allowance: int,
+    most: int,
 ) -> tuple[dict[str, Any], int]:
     """The groups that fit, and their bytes. The first and the cited ones may take up to `most`."""
     kept: dict[str, Any] = {}
-    used = 0
+    used, lengths, longest = 0, reader.lengths(), math.inf
     for name, indices in order.items():
-        group = _group(table.take(indices).to_pylist())
-        size = len(json.dumps(group, ensure_ascii=False).replace("<", "\\u003c").encode())
-        if used + size <= (allowance if kept and name not in cited else max(allowance, most)):
-            kept[name], used = group, used + size
-        elif kept:
+        room = (allowance if kept and name not in cited else max(allowance, most)) - used
+        tokens = lengths[indices].sum()
+        if tokens <= min(longest, room / LEAST_TOKEN_BYTES):
+            group = _group(reader.rows(_COLUMNS, indices))
+            size = len(json.dumps(group, ensure_ascii=False).replace("<", "\\u003c").encode())
+            if size <= room:
+                kept[name], used, longest = group, used + size, math.inf
+                continue
+            # A long group is slow to try, so the next must be short enough to have a chance.
+            longest = max(tokens * min(room / size, 0.9), QUICK_TOKENS)
+        if kept:
             break
     return kept, used
 
 
-def _group(rows: list[dict[str, Any]]) -> dict[str, Any]:
-    first = rows[0]
+def _group(rows: Iterator[dict[str, Any]]) -> dict[str, Any]:
+    first = next(rows)
     shared = {name: first[name] and printable(first[name]) for name in _TEXTS}
-    episodes = groupby(rows, key=lambda row: row["repetition_id"])
+    episodes = groupby(chain([first], rows), key=lambda row: row["repetition_id"])
     samples = [_sample(list(segments), first["prompt"]) for _, segments in episodes]
     return shared | {"discarded": first["discarded"], "samples": samples}
 
@@ -171,7 +183,8 @@ def _sample(segments: list[dict[str, Any]], shared_prompt: str) -> dict[str, Any
 def _tokens(row: dict[str, Any]) -> list[str]:
     """Split the text here, because the offsets count characters and JavaScript UTF-16 units."""
     text, offsets = row["response"], row["text_offsets"]
-    return [printable(text[a:b]) for a, b in pairwise([0, *offsets[1:], len(text)])]
+    tokens = (printable(text[a:b]) for a, b in pairwise([0, *offsets[1:], len(text)]))
+    return list(map(sys.intern, tokens))  # A page has a million tokens, but few different ones.
 
 
 def _finite(number: float | None) -> float | None:

@@ -4,18 +4,17 @@ import logging
 from collections import deque
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 from glassloop.metrics import logbook, trajectories
 from glassloop.metrics.sinks.guard import Guard
-from glassloop.trajectory import ENV_FAILURES
+from glassloop.trajectory import Group
 
 log = logging.getLogger(__name__)
 
 
 class RunFiles:
-    def __init__(self, folder: Path, guard: Guard) -> None:
-        self._folder, self._guard = folder, guard
+    def __init__(self, folder: Path, decoder: trajectories.Decoder, guard: Guard) -> None:
+        self._folder, self._decoder, self._guard = folder, decoder, guard
         self.backlog: deque[Callable[[], None]] = deque()  # oldest first
         self.error: OSError | None = None  # why the oldest write is still waiting
 
@@ -23,15 +22,17 @@ class RunFiles:
         with self._guard(logbook.NAME):
             self.write(lambda: logbook.append_row(self._folder / logbook.NAME, row))
 
-    def save_trajectories(self, path: Path, rows: list[dict[str, Any]]) -> None:
+    def save_trajectories(self, path: Path, step: int, groups: list[Group]) -> None:
         with self._guard("the trajectory files"):
-            self.write(lambda: trajectories.write_step(path, rows))
-        if failure := next((row for row in rows if row["error"]), None):
-            what = "An episode" if failure["finish_reason"] in ENV_FAILURES else "The reward"
+            self.write(lambda: trajectories.write_step(path, step, groups, self._decoder))
+        failures = ((g.problem, t) for g in groups for t in g.trajectories if t.grade.error)
+        if failure := next(failures, None):
+            problem, sample = failure
+            what = "An episode" if sample.env_failed else "The reward"
             self._guard.warn_once(
                 what,
-                f"{what} failed on row {failure['instance_id']} of {failure['source']}: "
-                f"{failure['error']:.500}\nFailures are counted, and saved in {path.parent}.",
+                f"{what} failed on row {problem.instance_id} of {problem.source}: "
+                f"{sample.grade.error:.500}\nFailures are counted, and saved in {path.parent}.",
             )
 
     def write(self, *writes: Callable[[], None]) -> None:

@@ -18,6 +18,7 @@ from glassloop.dependencies import fix_for
 from glassloop.errors import UserError
 from glassloop.files import replace_text
 from glassloop.metrics import logbook
+from glassloop.metrics.batch import in_pieces
 from glassloop.metrics.diagnosis.finding import Finding
 from glassloop.metrics.families import METRICS
 from glassloop.metrics.trajectories import READABLE
@@ -27,6 +28,7 @@ log = logging.getLogger(__name__)
 START_S = 15.0  # The wait for the server at the start, unless WANDB_INIT_TIMEOUT sets another.
 ANSWER_S = 60.0  # The wait for wandb's local service, which queues uploads for the server.
 FINISH_S = 300  # The wait for the last uploads. `wandb sync` can send what is left later.
+TABLE_CHARACTERS = 16_000_000
 # The x-axis of each section's charts. Sections that are not named here use `step`.
 _AXES = dict.fromkeys(("rollout", "reward", "response_stats"), "rollout/step") | dict.fromkeys(
     ("train", "policy_shift", "train_inference_mismatch", "optimization", "grpo_loss", "gkd"),
@@ -107,7 +109,7 @@ class WandbSink:
         # wandb's summary holds each key's last value. Copies under `best/` keep the highest.
         self._run.define_metric("best/*", step_metric="step", summary="max", hidden=True)
         sections = {name.split("/")[0] for m in METRICS for name in (m.name, *m.aliases)}
-        for section in sorted(sections | {"val-core", "val-aux", "custom"}):
+        for section in sorted(sections | {"val-core", "val-aux", "val-cap", "custom"}):
             self._run.define_metric(f"{section}/*", step_metric=_AXES.get(section, "step"))
 
     def _start(self, config: Config, folder: Path, run_id: str | None) -> Any:
@@ -147,10 +149,13 @@ class WandbSink:
         with _bounded(ANSWER_S):
             self._run.log({**row, **{f"best/{key}": row[key] for key in best_of}})
 
-    def log_table(self, name: str, rows: Sequence[Mapping[str, Any]]) -> None:
-        table = self._wandb.Table(list(READABLE), [[row[key] for key in READABLE] for row in rows])
-        with _bounded(ANSWER_S):
-            self._run.log({"step": rows[0]["step"], name: table})
+    def log_table(self, name: str, step: int, rows: Iterable[Mapping[str, Any]]) -> None:
+        """wandb copies a table's text twice, so a long one goes on under `name_2` and so on."""
+        cells = ([row[key] for key in READABLE] for row in rows)
+        for number, part in enumerate(in_pieces(cells, _characters, TABLE_CHARACTERS), 1):
+            table = self._wandb.Table(list(READABLE), part)
+            with _bounded(ANSWER_S):
+                self._run.log({"step": step, name if number == 1 else f"{name}_{number}": table})
 
     def alert(self, finding: Finding) -> None:
         # wandb drops an alert whose title it has just sent, and refuses one of 64 characters.
@@ -172,6 +177,10 @@ class WandbSink:
             with suppress(Exception, SystemExit):  # Without this, wandb raises again at exit.
                 self._wandb.teardown()
             raise
+
+
+def _characters(cells: list[Any]) -> int:
+    return sum(len(cell) for cell in cells if isinstance(cell, str))
 
 
 def _release(run_id: str | None) -> None:

@@ -7,6 +7,8 @@ from base64 import b64decode
 from statistics import fmean
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from support import ROOT
 from support.reports import data_of, plain_trends, saved_rows, text_of, write_run
@@ -83,7 +85,8 @@ def test_prompts_over_time_agree_with_a_plain_count(copy, kind):
         row["correct"] = None if number % 7 == 0 or number // 4 % 9 == 0 else row["correct"]
     for step in (steps := {row["step"] for row in rows}):
         own = [row for row in rows if row["step"] == step]
-        trajectories.write_step(trajectories.step_path(copy, step, held_out), own)
+        path = trajectories.step_path(copy, step, held_out)
+        pq.write_table(pa.Table.from_pylist(own, pq.read_schema(path)), path, row_group_size=7)
     found, _ = prompts_over_time(copy, held_out, steps, most=100)
     expected = plain_trends(rows)
     assert len(expected) == 4 and "cover every judged sample" in found["note"]
