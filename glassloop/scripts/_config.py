@@ -47,9 +47,9 @@ def _is_value(argument: str) -> bool:
 def _as_yaml(text: str) -> str:
     """`wandb agent` writes a value with Python's `str`: None is `None`, and text has no quotes."""
     if text == "None" or re.fullmatch(r"""\[.*]|\{.*}|".*"|'.*'""", text, re.S):
-        with suppress(ValueError, SyntaxError, TypeError):  # Otherwise it is YAML, such as [a,b].
+        with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
             return json.dumps(ast.literal_eval(text), ensure_ascii=False)
-        return text
+        return text  # It is YAML, such as [a,b].
     # Quote all but numbers and single words, or YAML would cut "Write #### 4" at the comment sign.
     return text if re.fullmatch(r"[\w.+-]*\w", text) else json.dumps(text, ensure_ascii=False)
 

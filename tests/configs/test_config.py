@@ -127,7 +127,7 @@ def test_every_recipe_loads(recipe):
         ("model: {name: m}\ntrain: {lr: 1}\ntrain: {steps: 2}", "line 3: train is set twice"),
         ("model: {name: !!python/name:os.getcwd }", "not valid YAML, line 1"),
         ("model: {<<: {name: m}, dtype: auto, dtype: float32}", "line 1: dtype is set twice"),
-        ("%YAML 1.7\n---\nmodel: {name: m}", "cannot be read as YAML"),
+        ("%YAML 2.0\n---\nmodel: {name: m}", "line 1: found incompatible YAML"),
         ("- a", "must hold sections"),
         ("", "model.name is not set"),
         ("format_version: 2", "newer glassloop"),
