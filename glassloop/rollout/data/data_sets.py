@@ -17,7 +17,8 @@ NOT_DATA = ("dataset_info.json", "dataset_infos.json", "config.json")
 
 def data_set_rows(
     name: str, location: str, subset: str | None, split: str | None, held_out: bool
-) -> Iterable[DataRow]:
+) -> tuple[Iterable[DataRow], str]:
+    """The rows, and the library's fingerprint of them."""
     import datasets
 
     datasets.disable_progress_bars()
@@ -42,7 +43,7 @@ def data_set_rows(
         loaded = loaded[_default_split(name, list(loaded), held_out)]
     if not len(loaded):
         raise UserError(f"The data set {name} has no rows. Name another split or data set.")
-    return batch_rows(loaded.with_format("arrow").iter(1024))
+    return batch_rows(loaded.with_format("arrow").iter(1024)), loaded._fingerprint
 
 
 def _default_split(name: str, splits: list[str], held_out: bool) -> str:

@@ -1,10 +1,13 @@
-"""Keeps rows pickled, at about their file's size. As dicts they would take up to four times it."""
+"""Keeps rows pickled in a scratch file, from which each is read alone."""
 
 import pickle
+from array import array
 from collections.abc import Iterable, Iterator
+from typing import NamedTuple
 
 from glassloop.errors import UserError
 from glassloop.rollout.data.columns import DataRow, from_cell, is_blank
+from glassloop.rollout.data.disk.scratch import Scratch
 
 MAX_ROW = 64 * 2**20
 MAX_DEPTH = 100  # a far deeper row could not be pickled
@@ -12,29 +15,44 @@ TOO_LARGE = "is over 64 MiB. Keep bulky data in separate files, and put their na
 TOO_DEEP = f"over {MAX_DEPTH} levels deep. Flatten the row."
 
 
+class Index(NamedTuple):
+    offsets: "array[int]"  # Row n lies between offsets n and n + 1 of the scratch file.
+    columns: dict[str, set[str]]  # each column's name, with its nested fields' names
+    first_filled: dict[str, int]  # for each column, the first row with a value in it
+
+
+def pack(name: str, rows: Iterable[DataRow], scratch: Scratch) -> Index:
+    offsets, columns, first_filled = index = Index(array("q", [scratch.size]), {}, {})
+    for number, row in enumerate(rows, 1):
+        if len(pickled := pickle.dumps(row)) > MAX_ROW:
+            raise UserError(f"{name}, row {number}: the row {TOO_LARGE}")
+        offsets.append(scratch.append(pickled))
+        for column, value in row.items():
+            fields = columns.setdefault(column, set())
+            if column not in first_filled and value and not is_blank(value):
+                first_filled[column] = number - 1
+            if isinstance(value, str) and "{" in value[:8]:
+                value = from_cell(value)
+            if isinstance(value, dict):
+                fields.update(value)
+    scratch.flush()
+    return index
+
+
 class PackedRows:
-    def __init__(self, name: str, rows: Iterable[DataRow]) -> None:
-        self._pickles: list[bytes] = []
-        self.columns: dict[str, set[str]] = {}  # each column's name, with its nested fields' names
-        self.first_filled: dict[str, int] = {}  # for each column, the first row with a value in it
-        for number, row in enumerate(rows, 1):
-            self._pickles.append(pickle.dumps(row))
-            if len(self._pickles[-1]) > MAX_ROW:
-                raise UserError(f"{name}, row {number}: the row {TOO_LARGE}")
-            for column, value in row.items():
-                fields = self.columns.setdefault(column, set())
-                if column not in self.first_filled and value and not is_blank(value):
-                    self.first_filled[column] = number - 1
-                if isinstance(value, str) and "{" in value[:8]:
-                    value = from_cell(value)
-                if isinstance(value, dict):
-                    fields.update(value)
+    def __init__(self, scratch: Scratch, index: Index) -> None:
+        self._scratch = scratch
+        self._offsets, self.columns, self.first_filled = index
 
     def __len__(self) -> int:
-        return len(self._pickles)
+        return len(self._offsets) - 1
 
     def __getitem__(self, index: int) -> DataRow:
-        return pickle.loads(self._pickles[index])
+        return pickle.loads(self._scratch.read(self._offsets[index], self._offsets[index + 1]))
 
     def __iter__(self) -> Iterator[DataRow]:
-        return map(pickle.loads, self._pickles)
+        return map(self.__getitem__, range(len(self)))
+
+    def size(self, index: int) -> int:
+        """The bytes that a row takes, pickled."""
+        return self._offsets[index + 1] - self._offsets[index]

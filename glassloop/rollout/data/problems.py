@@ -5,14 +5,17 @@ import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from copy import copy
+from functools import partial
 from typing import Any
 
 from glassloop.configs.schema import DataConfig
 from glassloop.errors import UserError, did_you_mean
 from glassloop.rollout.data import columns, messages
 from glassloop.rollout.data.columns import Column, DataRow, find_field, in_metadata, is_blank
+from glassloop.rollout.data.disk.sharing import once_per_node
+from glassloop.rollout.data.disk.stored_problem import LARGE, stored
 from glassloop.rollout.data.left_out import MEDIA, left_out, words_of
-from glassloop.rollout.data.packed import TOO_DEEP, PackedRows
+from glassloop.rollout.data.packed import TOO_DEEP, PackedRows, pack
 from glassloop.rollout.data.prompt_format import PromptFormat
 from glassloop.rollout.data.question import QuestionParts, is_preamble
 from glassloop.rollout.data.sources import Source, load_sources
@@ -31,13 +34,15 @@ def load_problems(
     names: list[str], config: DataConfig, held_out: bool, need_prompt: bool = True
 ) -> Problems:
     """The problems of every named source, in order. `held_out` picks a task's or hub's split."""
+    named = [(name, load_sources(name, held_out)) for name in names]
+    packed = _packed([source for _, sources in named for source in sources], held_out)
     files = []
-    for name in names:
+    for name, sources in named:
         own = DataConfig(system=config.system) if name in TASKS else config  # tasks ignore *_key
         earlier: Counter[str] = Counter()  # the rows of a pattern's shards are numbered throughout
         said: set[str] = set()
-        for source in load_sources(name, held_out):
-            files.append(_File(source, earlier[source.stem], own, need_prompt, said))
+        for source in sources:
+            files.append(_File(source, next(packed), earlier[source.stem], own, need_prompt, said))
             earlier[source.stem] += len(files[-1])
     # Only one source needs the category column. The others use their own names as the category.
     key = config.category_key
@@ -54,14 +59,30 @@ def load_problems(
     return problems
 
 
+def _packed(sources: list[Source], held_out: bool) -> Iterator[PackedRows]:
+    """Each source's rows. One scratch file holds them all, since there may be many shards."""
+    versions = [(source.name, source.version) for source in sources]
+    scratch, indexes = once_per_node(
+        (versions, held_out) if all(source.version for source in sources) else None,
+        lambda scratch: [pack(source.name, source.rows, scratch) for source in sources],
+    )
+    return (PackedRows(scratch, index) for index in indexes)
+
+
 class _File(Sequence[Problem]):
     """The problems of one file or data set. Each is made from its row on demand, to save memory."""
 
     def __init__(
-        self, source: Source, first_id: int, config: DataConfig, need_prompt: bool, said: set[str]
+        self,
+        source: Source,
+        rows: PackedRows,
+        first_id: int,
+        config: DataConfig,
+        need_prompt: bool,
+        said: set[str],
     ) -> None:
         """`said` collects the lines that were logged, since one is enough for all like rows."""
-        name, rows = source.name, PackedRows(source.name, source.rows)
+        name = source.name
         self._name, self.stem, self.rows = name, _encodable(source.stem), rows
         self._first_id, self._config, self._said = first_id, config, said
         self._env_may_ask = not need_prompt
@@ -104,6 +125,11 @@ class _File(Sequence[Problem]):
         return map(self.__getitem__, range(len(self)))
 
     def __getitem__(self, index: int) -> Problem:  # type: ignore[override]
+        if self.rows.size(index) <= LARGE:
+            return self._whole(index)
+        return stored(partial(self._whole, index), partial(self.rows.__getitem__, index))
+
+    def _whole(self, index: int) -> Problem:
         try:
             return self._problem(index, self.rows[index])
         except RecursionError:  # the readers do not check the depth of JSON inside a cell
@@ -122,7 +148,7 @@ class _File(Sequence[Problem]):
         spread = range(0, len(self), -(-len(self) // INSPECTED_ROWS))
         found: dict[str, None] = {}
         for index in sorted({*spread, *self.rows.first_filled.values()}):
-            problem = self[index]
+            problem = self._whole(index)
             asked = self._format.fields if self._format else self._prompt_of.names[:1]
             used = [*self._used, *(name.partition(".")[0] for name in asked)]
             found |= dict.fromkeys(left_out(problem, used) if problem.prompt else [])

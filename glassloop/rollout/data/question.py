@@ -4,8 +4,9 @@ import ast
 import builtins
 import re
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from functools import lru_cache
+from hashlib import blake2b
 from typing import Any
 
 from glassloop.rollout.data import options
@@ -26,6 +27,8 @@ BEFORE = ("context", "passage", "paragraph", "article", "story", "body")
 STARTER = ("starter_code",)
 TESTS = in_metadata(["test_list", "tests", "test", "test_cases"])
 FUNCTION = (*in_metadata(["entry_point", "fn_name", "func_name"]), "input_output.fn_name")
+LONG_TESTS = 2**14  # characters. A syntax tree takes over a hundred bytes for each.
+_revealed: dict[bytes, str | None] = {}  # by the hash of long tests and their prompt
 _DEFINITIONS = (
     ast.Import,
     ast.ImportFrom,
@@ -95,17 +98,44 @@ def revealing_test(cell: Any, prompt: str) -> str | None:
     source = from_cell(cell)
     if not (isinstance(source, str | list) and source and isinstance(source[0], str)):
         return None
-    tree = _parsed(cell_text(source))
-    tests = [node for node in tree.body if isinstance(node, ast.Assert)] if tree else []
-    calls = [n for test in tests[:1] for n in ast.walk(test) if isinstance(n, ast.Call)]
+    if len(text := cell_text(source)) <= LONG_TESTS:
+        return _revealing(text, prompt)
+    key = blake2b(f"{len(prompt)} {prompt}{text}".encode(errors="surrogatepass")).digest()
+    if key not in _revealed:
+        _revealed[key] = _revealing(text, prompt)
+    return _revealed[key]
+
+
+def _revealing(source: str, prompt: str) -> str | None:
+    tests = _asserts(source)
+    if not (first := next(tests, None)):
+        return None
+    calls = [node for node in ast.walk(first) if isinstance(node, ast.Call)]
     named = [(call.func.id, call) for call in calls if isinstance(call.func, ast.Name)]
     # A builtin is only the function under test if nothing else is called, as in sum(10, 15).
     own = [(name, call) for name, call in named if not hasattr(builtins, name)] or named
     if not (unknown := [call for name, call in own if not _names(prompt, name)]):
         return None
-    if len(tests) == 1:  # a program that returns the result which it was shown would pass
+    if not all(others := [test is not None for test in tests]):
+        return None
+    if not others:  # a program that returns the result which it was shown would pass
         return f"The tests call it like this:\n{ast.unparse(unknown[0])}"
-    return f"Your code should pass tests like this one:\n{ast.unparse(tests[0])}"
+    return f"Your code should pass tests like this one:\n{ast.unparse(first)}"
+
+
+def _asserts(source: str) -> Iterator[ast.Assert | None]:
+    """The top-level asserts, parsed a part at a time. A final None means that it is not Python."""
+    start, size = 0, LONG_TESTS
+    while start < len(source):
+        end = source.find("\nassert", start + size) + 1 or len(source)
+        if tree := _parsed(source[start:end]):
+            yield from (node for node in tree.body if isinstance(node, ast.Assert))
+            start, size = end, LONG_TESTS
+        elif end < len(source):  # The cut may be inside a string.
+            size = 2 * (end - start)
+        else:
+            yield None
+            return
 
 
 @lru_cache(16)

@@ -1,22 +1,17 @@
 """Reads the rows of a JSON Lines, JSON, Parquet, Arrow, CSV or TSV file, compressed or not."""
 
-import bz2
-import gzip
-import io
 import json
 import logging
-import lzma
 import re
-import zipfile
-import zlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
-from glassloop.decoding import decode
-from glassloop.errors import LineError, UserError, did_you_mean
+from glassloop.errors import LineError, UserError
 from glassloop.rollout.data.columns import DataRow
+from glassloop.rollout.data.disk.data_file import DataFile
 from glassloop.rollout.data.json_rows import json_rows
 from glassloop.rollout.data.tables import table_rows
 
@@ -26,42 +21,31 @@ JSON_SUFFIXES = (".jsonl", ".json", ".ndjson")
 ARROW_SUFFIXES = (".arrow", ".feather")
 DATA_SUFFIXES = (*JSON_SUFFIXES, *ARROW_SUFFIXES, ".csv", ".tsv", ".parquet")
 COMPRESSED = (".gz", ".bz2", ".xz", ".zst", ".zstd", ".zip")
-FORMATS = "JSON Lines, JSON, Parquet, Arrow, CSV or TSV"
-ZIP, TAR = b"PK\x03\x04", (b"ustar\0", b"ustar  \0")
 BATCH_ROWS = 16  # Arrow holds 2 GiB of text in a batch, and a row may have 64 MiB
+BATCH_BYTES = 2**22  # About so much is converted at once, or else one row.
 
 
 def read_rows(path: Path, growing: bool = False) -> Iterator[DataRow]:
-    """Load the whole file, and parse its rows one by one. Its content outranks its suffix.
+    """Read the file's rows one by one. Its content outranks its suffix.
 
     A `growing` file is a log that is still being written, so its last line may be unfinished.
     """
-    data, suffix, text = _read_bytes(path), unpacked_name(path).suffix.lower(), ""
-    if data.startswith(b"PAR1") or suffix == ".parquet":
-        rows = _columnar_rows(path, data, "Parquet")
-    elif data.startswith((b"ARROW1", b"\xff\xff\xff\xff")) or suffix in ARROW_SUFFIXES:
-        rows = _columnar_rows(path, data, "Arrow")
+    file, suffix = DataFile(path, growing), unpacked_name(path).suffix.lower()
+    if file.start.startswith(b"PAR1") or suffix == ".parquet":
+        rows = _columnar_rows(file, "Parquet")
+    elif file.start.startswith((b"ARROW1", b"\xff\xff\xff\xff")) or suffix in ARROW_SUFFIXES:
+        rows = _columnar_rows(file, "Arrow")
     else:
-        text = decode(path, data)
-        is_json = re.match(r'\s*[\[{]\s*["{\]]', text) or suffix in JSON_SUFFIXES
-        rows = json_rows(path, text) if is_json else table_rows(path, text, suffix == ".tsv")
-    del data  # a large file should not stay in memory as both bytes and text
+        rows = _text_rows(file, suffix)
     if (first := next(rows, None)) is None:
         raise UserError(f"{path} has no rows. Add some, or name another file.")
     yield first
     try:
         yield from rows
     except LineError as error:
-        if not (growing and error.line == text.count("\n") + 1):
+        if not (growing and error.line == sum(p.count("\n") for p in file.pieces()) + 1):
             raise
         log.warning("%s, line %d: this last line is unfinished, and is left out.", path, error.line)
-
-
-def missing_file(path: Path) -> UserError:
-    """The error for a file that is not there, with the nearest name in its folder."""
-    near = did_you_mean(path.name, (other.name for other in path.parent.glob("*")))
-    where = "" if path.is_absolute() else f", which is relative to {Path.cwd()}"
-    return UserError(f"{path} does not exist.{near} Check the path{where}.")
 
 
 def unpacked_name(path: Path) -> Path:
@@ -79,10 +63,16 @@ def batch_rows(batches: Iterable[Any]) -> Iterator[DataRow]:
             # The `datasets` library stores a field of mixed types as JSON, so a text gains quotes.
             is_theirs = b"huggingface" in (batch.schema.metadata or {})
             encoded = [name for name in types if is_theirs and "arrow.json" in str(types[name])]
-        for row in batch.to_pylist(maps_as_pydicts=maps):
-            for name in encoded:
-                row[name] = _from_json(row[name], types[name])
-            yield row
+        step = _rows_at_once(len(batch), batch.nbytes)
+        for start in range(0, len(batch), step):
+            for row in batch.slice(start, step).to_pylist(maps_as_pydicts=maps):
+                for name in encoded:
+                    row[name] = _from_json(row[name], types[name])
+                yield row
+
+
+def _rows_at_once(rows: int, size: int) -> int:
+    return max(1, rows * BATCH_BYTES // max(size, 1))
 
 
 def _from_json(value: Any, kind: Any) -> Any:
@@ -97,69 +87,40 @@ def _from_json(value: Any, kind: Any) -> Any:
     return value
 
 
-def _read_bytes(path: Path) -> bytes:
-    try:
-        data = path.read_bytes()
-    except FileNotFoundError:
-        raise missing_file(path) from None
-    except OSError as error:
-        raise UserError(
-            f"{path} cannot be read: {error.strerror}. Name a readable {FORMATS} file."
-        ) from None
-    try:
-        data = next((undo(data) for mark, undo in UNPACKERS.items() if data.startswith(mark)), data)
-    except (OSError, EOFError, ValueError, RuntimeError, zlib.error, lzma.LZMAError) as error:
-        raise UserError(
-            f"{path} cannot be unpacked: {error}. Write or download it again."
-        ) from None
-    if data.startswith((ZIP, b"\xd0\xcf\x11\xe0")) or data.startswith(TAR, 257):
-        raise UserError(f"{path} is an archive or a workbook. Unpack it, or save it as {FORMATS}.")
-    if data.startswith(b"version https://git-lfs"):
-        raise UserError(f"{path} is a Git LFS pointer. Fetch the data with `git lfs pull`.")
-    return data
+def _text_rows(file: DataFile, suffix: str) -> Iterator[DataRow]:
+    pieces, start = file.pieces(reach=BATCH_BYTES), ""
+    while not re.match(r"\s*\S\s*\S", start) and (piece := next(pieces, "")):
+        start += piece
+    if re.match(r'\s*[\[{]\s*["{\]]', start) or suffix in JSON_SUFFIXES:
+        return json_rows(file.path, chain([start], pieces))
+    return table_rows(file, suffix == ".tsv")
 
 
-def _unzstd(data: bytes) -> bytes:
+def _columnar_rows(file: DataFile, kind: str) -> Iterator[DataRow]:
     import pyarrow
 
-    return pyarrow.CompressedInputStream(pyarrow.BufferReader(data), "zstd").read()
-
-
-def _unzip(data: bytes) -> bytes:
-    """The archive's only file. An archive of several, such as a workbook, stays as it is."""
-    with suppress(zipfile.BadZipFile), zipfile.ZipFile(io.BytesIO(data)) as archive:
-        names = [name for name in archive.namelist() if not re.search("/$|^__MACOSX/", name)]
-        if len(names) == 1:
-            return archive.read(names[0])
-    return data
-
-
-UNPACKERS: dict[bytes, Callable[[bytes], bytes]] = {
-    b"\x1f\x8b": gzip.decompress,
-    b"BZh": bz2.decompress,
-    b"\xfd7zXZ": lzma.decompress,
-    b"\x28\xb5\x2f\xfd": _unzstd,
-    ZIP: _unzip,
-}
-
-
-def _columnar_rows(path: Path, data: bytes, kind: str) -> Iterator[DataRow]:
-    import pyarrow
-    import pyarrow.parquet
-
     try:
-        source = pyarrow.BufferReader(data)
-        if kind == "Parquet":
-            batches = pyarrow.parquet.ParquetFile(source).iter_batches(
-                BATCH_ROWS, use_threads=False
-            )
-        else:
-            reader = (
-                pyarrow.ipc.open_file if data.startswith(b"ARROW1") else pyarrow.ipc.open_stream
-            )
-            batches = reader(source).read_all().to_batches(BATCH_ROWS)
-        yield from batch_rows(batches)
+        with file.seekable() as source:
+            if kind == "Parquet":
+                yield from batch_rows(_parquet_batches(source))
+            elif file.start.startswith(b"ARROW1"):
+                reader = pyarrow.ipc.open_file(source)
+                yield from batch_rows(map(reader.get_batch, range(reader.num_record_batches)))
+            else:
+                yield from batch_rows(pyarrow.ipc.open_stream(source))
     except (pyarrow.ArrowException, OSError, ValueError) as error:
         raise UserError(
-            f"{path} is not a whole {kind} file: {error} Write or download it again."
+            f"{file.path} is not a whole {kind} file: {error} Write or download it again."
         ) from None
+    pyarrow.default_memory_pool().release_unused()
+
+
+def _parquet_batches(source: IO[bytes]) -> Iterator[Any]:
+    import pyarrow.parquet
+
+    # With these settings, a column is read a page at a time, and not a row group at a time.
+    parquet = pyarrow.parquet.ParquetFile(source, buffer_size=2**16, pre_buffer=False)
+    for number in range(parquet.num_row_groups):
+        group = parquet.metadata.row_group(number)
+        size = min(BATCH_ROWS, _rows_at_once(group.num_rows, group.total_byte_size))
+        yield from parquet.iter_batches(size, [number], use_threads=False)

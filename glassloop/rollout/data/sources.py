@@ -4,6 +4,7 @@ import glob
 import os
 import re
 from collections.abc import Iterable
+from contextlib import suppress
 from difflib import get_close_matches
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -11,11 +12,11 @@ from typing import Any, NamedTuple
 from glassloop.errors import UserError, did_you_mean
 from glassloop.rollout.data.columns import DataRow
 from glassloop.rollout.data.data_sets import data_set_rows
+from glassloop.rollout.data.disk.data_file import missing_file
 from glassloop.rollout.data.readers import (
     COMPRESSED,
     DATA_SUFFIXES,
     batch_rows,
-    missing_file,
     read_rows,
     unpacked_name,
 )
@@ -27,24 +28,28 @@ HUB_ID = re.compile(r"\w[\w.-]*/[\w.-]+")
 FILE_SUFFIXES = (*DATA_SUFFIXES, *COMPRESSED, ".txt", ".xlsx")
 WILDCARD = re.compile(r"[*?]|\[.+\]")
 SHARD_NUMBER = re.compile(r"[-_.]?(?:\d+-of-\d+.*|\d+)$")
+LONGEST_NAME = 4096  # Linux allows no longer path.
 
 
 class Source(NamedTuple):
     name: str  # for messages
     stem: str  # the short name, for metrics and reward.by_source
     rows: Iterable[DataRow]
+    version: object = None  # It changes with the rows. None: each rank may have other rows.
 
 
 def load_sources(name: str, held_out: bool) -> list[Source]:
     """One source, or one for each file that a pattern matches. Having no rows is an error."""
     if name in TASKS:
-        return [Source(name, name, TASKS[name](held_out))]
+        return [Source(name, name, TASKS[name](held_out), name)]
     if name.startswith(GIVEN):
         return [Source(name.removeprefix(GIVEN), "data", _given_rows(given(name)))]
+    if len(name) > LONGEST_NAME:
+        raise UserError(f"{name[:60]}... is too long for a name. Put the data in a file.")
     path = Path(os.path.expanduser(name))
     # os.path returns False where pathlib would raise, for example if the name is too long.
     if os.path.exists(path) and not path.is_dir():
-        return [Source(name, unpacked_name(path).stem, read_rows(path))]
+        return [_file(name, unpacked_name(path).stem, path)]
 
     parts = DATA_SET.fullmatch(name)
     assert parts, "the config allows no empty name"
@@ -53,10 +58,10 @@ def load_sources(name: str, held_out: bool) -> list[Source]:
     if os.path.isdir(folder):
         folder = folder.resolve()
         return [
-            Source(name, folder.name, data_set_rows(name, str(folder), subset, split, held_out))
+            Source(name, folder.name, *data_set_rows(name, str(folder), subset, split, held_out))
         ]
     if HUB_ID.fullmatch(location) and not _looks_like_file(folder):
-        return [Source(name, location, data_set_rows(name, location, subset, split, held_out))]
+        return [Source(name, location, *data_set_rows(name, location, subset, split, held_out))]
     if os.path.exists(folder) or (split and WILDCARD.search(location)):
         raise UserError(f"{name}: a file has no subsets or splits. Name it as {location}.")
     if not split and WILDCARD.search(name):
@@ -68,6 +73,14 @@ def load_sources(name: str, held_out: bool) -> list[Source]:
         f"{name} is not a file, a folder or a built-in task ({', '.join(TASKS)}).{near} "
         "A hub id is written owner/name."
     )
+
+
+def _file(name: str, stem: str, path: Path) -> Source:
+    version = None
+    with suppress(OSError):  # Reading the file explains what is wrong with it.
+        now = path.stat()
+        version = now.st_dev, now.st_ino, now.st_size, now.st_mtime_ns, now.st_ctime_ns
+    return Source(name, stem, read_rows(path), version)
 
 
 def _given_rows(rows: Any) -> Iterable[DataRow]:
@@ -90,7 +103,7 @@ def _matching(pattern: str) -> list[Source]:
     stems = [unpacked_name(path).stem for path in paths]
     shared = [SHARD_NUMBER.sub("", stem) for stem in stems]
     return [
-        Source(str(path), short or path.resolve().parent.name, read_rows(path))
+        _file(str(path), short or path.resolve().parent.name, path)
         for path, short in zip(paths, shared if len(set(shared)) == 1 else stems, strict=True)
     ]
 

@@ -4,13 +4,14 @@ import csv
 import logging
 import re
 import sys
-from collections.abc import Iterator
-from itertools import chain, islice
+from collections.abc import Iterable, Iterator
+from itertools import islice
 from pathlib import Path
 from statistics import mode
 
 from glassloop.errors import LineError
 from glassloop.rollout.data.columns import ANSWER, PROMPT, DataRow
+from glassloop.rollout.data.disk.data_file import DataFile
 from glassloop.rollout.data.packed import MAX_ROW, TOO_LARGE
 
 log = logging.getLogger(__name__)
@@ -19,17 +20,16 @@ HEADER_WITHIN = 50  # lines
 FAMILIAR = {*PROMPT, *ANSWER, "response"}
 
 
-def table_rows(path: Path, text: str, is_tsv: bool) -> Iterator[DataRow]:
+def table_rows(file: DataFile, is_tsv: bool) -> Iterator[DataRow]:
     """The rows below the header. Blank rows are skipped."""
     csv.field_size_limit(sys.maxsize)  # the default of 128 KiB is less than a long prompt
-    # Files that were joined by `cat` keep their byte-order marks and repeat their header.
-    lines = (match[0].removeprefix("\ufeff") for match in re.finditer(r".+\n?|\n", text))
-    head = list(islice(lines, HEADER_WITHIN))
-    delimiter, above, padded = _layout(head, "\t,;|" if is_tsv else ",\t;|")
-    stray = _stray_quote(text, delimiter, above)
+    path, delimiters = file.path, "\t,;|" if is_tsv else ",\t;|"
+    delimiter, above, padded = _layout(list(islice(_lines(file), HEADER_WITHIN)), delimiters)
+    stray = _stray_quote(file.lines(), delimiter, above)
     # Many programs write TSV with no quoting at all. A quoted line break is more likely in CSV,
     # and where a line starts with a tab, as indented code does.
-    unquoted = bool(stray) and delimiter == "\t" and "\n\t" not in text
+    indented = (line.startswith("\t") for line in islice(file.lines(), 1, None))
+    unquoted = bool(stray) and delimiter == "\t" and not any(indented)
     if stray:
         reading = "as text, and each line as a row" if unquoted else "as the start of a quoted cell"
         log.warning(
@@ -37,7 +37,7 @@ def table_rows(path: Path, text: str, is_tsv: bool) -> Iterator[DataRow]:
             f"It is read {reading}. If that is wrong, save the file as JSON Lines."
         )
     reader = csv.reader(
-        chain(head, lines),
+        _lines(file),
         delimiter=delimiter,
         skipinitialspace=padded,
         strict=True,
@@ -66,12 +66,16 @@ def table_rows(path: Path, text: str, is_tsv: bool) -> Iterator[DataRow]:
         raise LineError(path, line, cause) from None
 
 
-def _stray_quote(text: str, delimiter: str, above: int) -> int | None:
+def _lines(file: DataFile) -> Iterator[str]:
+    """Files that were joined by `cat` keep their byte-order marks and repeat their header."""
+    return (line.removeprefix("\ufeff") for line in file.lines())
+
+
+def _stray_quote(lines: Iterable[str], delimiter: str, above: int) -> int | None:
     """If each line is a whole row when quotes are ignored, the first line with an odd quote."""
     mark = re.escape(delimiter)
     opens_badly = re.compile(rf'(?:^|{mark})"(?!(?:[^"{mark}]|"")*+"(?:{mark}|$))')
     width, stray = None, None
-    lines = (match[1] for match in re.finditer(r"(.*)\n?", text))
     for number, line in islice(enumerate(lines, 1), max(above, 0), None):
         if line.strip():
             width = width or line.count(delimiter)
@@ -91,13 +95,16 @@ def _layout(head: list[str], delimiters: str) -> tuple[str, int, bool]:
     candidates = []
     for delimiter in delimiters:
         reader = csv.reader(head, delimiter=delimiter, skipinitialspace=True)
-        records = [(cells, head[reader.line_num - 1]) for cells in reader]
-        usual_width = mode([len(cells) for cells, _ in records if cells] or [0])
-        for index, (cells, line) in enumerate(records):
+        widths, records = [], []  # The cells are not kept, since each may hold megabytes.
+        for index, cells in enumerate(reader):
+            widths += [len(cells)] if cells else []
             if names := [cell.strip().lower() for cell in cells if cell.strip()]:
+                padded = f"{delimiter} " in head[reader.line_num - 1]
                 familiar = not FAMILIAR.isdisjoint(names)
-                rank = (familiar, len(cells) == usual_width, len(names) > 1, -index, len(names))
-                candidates.append((rank, (delimiter, index, f"{delimiter} " in line)))
+                records.append((index, familiar, len(cells), len(names), padded))
+        for index, familiar, width, named, padded in records:
+            rank = (familiar, width == mode(widths), named > 1, -index, named)
+            candidates.append((rank, (delimiter, index, padded)))
     return max(candidates, key=lambda pair: pair[0])[1] if candidates else (",", -1, False)
 
 

@@ -1,19 +1,16 @@
 """Tells a file's format from its first bytes, and reads it or says why it cannot."""
 
-import bz2
-import gzip
 import io
 import json
-import lzma
 import re
-import zlib
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import BinaryIO
 
 from glassloop.errors import UserError
-from glassloop.rollout.data.readers import UNPACKERS, missing_file, unpacked_name
+from glassloop.rollout.data.disk.data_file import DAMAGE, missing_file, unpacker
+from glassloop.rollout.data.readers import unpacked_name
 from glassloop.scripts.logs import tensorboard_events, wandb_runs
 from glassloop.scripts.logs.console import KAGGLE
 from glassloop.scripts.logs.parsed import Parsed, Unreadable
@@ -21,11 +18,6 @@ from glassloop.scripts.logs.tables import read_table
 from glassloop.scripts.logs.text import TextLog, decoder
 
 _HEAD = 1 << 16  # bytes
-_STREAMED: dict[bytes, Callable[[Path], Any]] = {
-    b"\x1f\x8b": gzip.open,
-    b"BZh": bz2.open,
-    b"\xfd7zXZ": lzma.open,
-}
 _EXPORT = "Name the log that it was made from, or export its numbers as CSV."
 _REFUSED = {
     rb"\x89PNG|\xff\xd8\xff|GIF8|RIFF....WEBP|(<\?xml[^>]*>\s*)?<svg": f"a picture. {_EXPORT}",
@@ -63,7 +55,7 @@ def read_file(path: Path, text: TextLog, growing: bool) -> Parsed:
             parsed = text.read(file, growing)
     except FileNotFoundError:
         raise missing_file(path) from None
-    except (OSError, EOFError, ValueError, RuntimeError, zlib.error, lzma.LZMAError) as error:
+    except DAMAGE as error:
         cause = getattr(error, "strerror", None) or error
         raise UserError(f"{path} cannot be read: {cause}. Check it, or copy it again.") from None
     # The first few bytes of a file that is being written may not show its format yet.
@@ -75,14 +67,12 @@ def read_file(path: Path, text: TextLog, growing: bool) -> Parsed:
     return parsed
 
 
-def _opened(path: Path) -> BinaryIO:
+@contextmanager
+def _opened(path: Path) -> Iterator[BinaryIO]:
     with path.open("rb") as file:
-        start = file.read(8)
-    for mark, unpack in UNPACKERS.items():
-        if start.startswith(mark):
-            streamed = _STREAMED.get(mark)
-            return streamed(path) if streamed else io.BytesIO(unpack(path.read_bytes()))
-    return path.open("rb")
+        unpack = unpacker(file)
+        with unpack(file) if unpack else file as stream:
+            yield stream if stream.seekable() else io.BytesIO(stream.read())
 
 
 def _is_table(path: Path, head: bytes, start: str) -> bool:

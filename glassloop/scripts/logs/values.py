@@ -21,8 +21,13 @@ def numbers(row: Mapping[str, Any], decimal_comma: bool = False) -> Row:
 
 
 def has_decimal_comma(cell: Any) -> bool:
-    text = cell.strip() if isinstance(cell, str) and "," in cell else ""
+    text = _signed(cell.strip()) if isinstance(cell, str) and "," in cell else ""
     return bool(text and _DECIMAL_COMMA.fullmatch(text) and not _THOUSANDS.fullmatch(text))
+
+
+def _signed(text: str) -> str:
+    """Spreadsheets may write -0.25 as (0.25)."""
+    return f"-{text[1:-1]}" if re.fullmatch(r"\([^\s()]+\)", text) else text
 
 
 def _number(cell: Any, decimal_comma: bool) -> float | None:
@@ -34,7 +39,7 @@ def _number(cell: Any, decimal_comma: bool) -> float | None:
         except (ValueError, TypeError, OverflowError):
             if not isinstance(cell, str):
                 return None
-    text = "".join(cell.split()).replace("\u2212", "-")
+    text = "".join(_signed(cell.strip()).split()).replace("\u2212", "-")
     grouped = decimal_comma and ("," in text or _THOUSANDS.fullmatch(text.replace(".", ",")))
     if grouped or has_decimal_comma(text):
         text = text.replace(".", "").replace(",", ".")

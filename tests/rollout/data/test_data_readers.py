@@ -15,7 +15,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from glassloop.errors import UserError
-from glassloop.rollout.data.packed import MAX_ROW, PackedRows
+from glassloop.rollout.data.disk.scratch import Scratch
+from glassloop.rollout.data.packed import MAX_ROW, PackedRows, pack
 from glassloop.rollout.data.readers import read_rows
 
 ROWS = [
@@ -257,12 +258,16 @@ def test_a_row_over_the_limit_is_refused(read, name, text, line):
         read(name, text % ("x" * (MAX_ROW + 1)))
 
 
+def packed(rows):
+    return PackedRows(scratch := Scratch(), pack("a", rows, scratch))
+
+
 def test_the_limit_is_for_a_row_and_not_its_file(read):
     rows = [{"prompt": letter * (MAX_ROW // 2)} for letter in "abc"]
     for content in (rows, {"data": rows}):
-        assert list(PackedRows("a", read("a.json", json.dumps(content)))) == rows
+        assert list(packed(read("a.json", json.dumps(content)))) == rows
     with pytest.raises(UserError, match="a, row 2: the row is over 64 MiB"):
-        PackedRows("a", [{"a": 1}, rows[0] | {"b": "z" * MAX_ROW}])
+        packed([{"a": 1}, rows[0] | {"b": "z" * MAX_ROW}])
 
 
 def test_a_missing_file_and_a_folder(tmp_path):
