@@ -72,6 +72,7 @@ def measure(model: Path, agent: str, count: int) -> dict[str, float]:
             f"model.name={model}",
             f"data.train={folder}/rows.jsonl",
             f"rollout={{agent: '{__file__}:{agent}', {sizes}, max_new_tokens: 8}}",
+            f"rollout.max_concurrent_episodes={count}",
             f"train.steps={STEPS}",
             f"run={{dir: {folder}/run, wandb: off}}",
             "metrics.report=false",

@@ -39,7 +39,10 @@ WAITS: dict[str, tuple[list[str], str | None]] = {
         [f"rollout.env={HERE}:HeldOutTool", "data.eval=@held", "train.eval_every=1"],
         None,
     ),
-    "A served teacher": (["teacher.url=@teacher", "objective.distill_weight=0.5"], "teacher"),
+    "A served teacher": (
+        ["teacher.url=@teacher", "objective={distill_weight: 0.5, top_k: 8}"],
+        "teacher",
+    ),
     "A server's sampling": ([*SERVERS, f"rollout.env={HERE}:BeforeSampling"], "rollout"),
     "A server's weight sync": (
         [*SERVERS, f"objective.step_advantage={HERE}:before_update"],

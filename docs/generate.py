@@ -109,6 +109,7 @@ DEFAULTS = """\
 | The KL term is multiplied by the policy ratio | No | No | Yes (`use_bias_correction_kl`) |
 | Weight decay | 0 | 0.01 | 0 |
 | Learning rate schedule | Constant | Constant | Linear |
+| Checkpoints during a run | A temporary one every 30 minutes | None | Every 500 steps |
 | An output folder that already holds results | Refused | Resumed | Reused |
 """
 

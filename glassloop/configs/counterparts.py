@@ -68,6 +68,8 @@ COUNTERPARTS = {
                     "tools environment_factory"),
         Counterpart("rollout.max_turns", "rollout.multi_turn.max_assistant_turns",
                     "max_tool_calling_iterations", "It counts the final answer's turn too."),
+        Counterpart("rollout.max_concurrent_episodes", "", "max_concurrent_rollouts",
+                    "It counts for each rank. TRL has it in `AsyncGRPOConfig`."),
         Counterpart("eval.samples_per_prompt", "rollout.val_kwargs.n", "num_generations_eval"),
         Counterpart("eval.temperature", "rollout.val_kwargs.temperature", ""),
         Counterpart("eval.top_p", "rollout.val_kwargs.top_p", ""),
@@ -120,7 +122,7 @@ COUNTERPARTS = {
     ],
     "Training": [
         Counterpart("train.steps", "trainer.total_training_steps", "max_steps",
-                    "It counts rollouts, where TRL counts updates."),
+                    "It counts rollouts, where TRL counts updates. So do the other keys in steps."),
         Counterpart("train.epochs", "trainer.total_epochs", "num_train_epochs"),
         Counterpart("train.updates_per_step", "actor.ppo_mini_batch_size",
                     "steps_per_generation gradient_accumulation_steps",

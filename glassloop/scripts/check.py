@@ -73,7 +73,8 @@ def _duplicate(descriptor: int) -> TextIO:
 def _make_folder(config: Config, cluster: "Cluster", tiny: bool) -> Path:
     """On the disk that a run would use, since all nodes must see it. run.dir is left alone."""
     one_node = len(set(cluster.gather(os.uname().nodename))) == 1
-    parent = None if one_node and (tiny or not config.train.save_every) else Path.cwd()
+    saves = not tiny and (config.train.save_every or config.train.save_every_minutes)
+    parent = None if one_node and not saves else Path.cwd()
     if config.run.dir:
         parents = Path(config.run.dir).expanduser().absolute().parents
         parent = next(folder for folder in parents if folder.is_dir())

@@ -120,8 +120,10 @@ def _summary(grades: list[Grade]) -> str:
     failures = [(i, grade) for i, grade in enumerate(grades, 1) if grade.error]
     timeouts = sum(grade.timed_out for _, grade in failures)
     correct = sum(bool(grade.correct) for grade in grades)
+    late = sum(grade.timed_out for grade in grades) - timeouts  # A built-in scores these as wrong.
+    wrong = f"{len(scores) - correct} wrong" + f" ({late} for lack of time)" * bool(late)
     text = (
-        f"{len(grades)} rows: {correct} correct, {len(scores) - correct} wrong, "
+        f"{len(grades)} rows: {correct} correct, {wrong}, "
         f"{len(grades) - len(scores) - len(failures)} not judged, "
         f"{len(failures) - timeouts} errors, {timeouts} timeouts"
     )

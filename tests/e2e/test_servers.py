@@ -343,8 +343,8 @@ def test_a_signal_ends_the_wait_for_servers_that_hang(
         wake.function()
     assert saved_steps(tmp_path / "run") == [1 if method == "_complete" else 2]
     monkeypatch.setattr(owner, method, usual)
-    run = train(task, tmp_path / "run", "run.resume=true", "train.steps=3", "data.eval=null")
-    assert read_steps(run)[3]["perf/live_servers"] == 2 and read_steps(run)[3][SYNC_GAP] < 1e-4
+    run = train(task, tmp_path / "run", "run.resume=true", "data.eval=null")
+    assert read_steps(run)[4]["perf/live_servers"] == 2 and read_steps(run)[4][SYNC_GAP] < 1e-4
 
 
 def test_the_launch_script_runs_two_ranks_and_stops_its_server(models, tmp_path):

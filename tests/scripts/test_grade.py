@@ -35,6 +35,12 @@ def test_one_line_per_row_whatever_the_reward_does(grade, tmp_path):
     assert "6 rows: 1 correct, 1 wrong, 1 not judged, 2 errors, 1 timeouts" in err
 
 
+def test_the_summary_tells_of_a_built_in_that_ran_out_of_time(grade):
+    rows = [{"response": r"\boxed{10^{10^{10}}}", "answer": "1"}]
+    _, (line,), err = grade(rows, "--reward=math", "--timeout=0.5")
+    assert line["timed_out"] and "1 wrong (1 for lack of time)" in err
+
+
 @pytest.mark.parametrize(
     ("row", "flags", "message"),
     [

@@ -95,7 +95,7 @@ class Checklist:
         if trial.task.completions == "teacher":
             phases["worst_teacher_sampling"] = step.sample_from_teacher
         phases |= {"worst_update": step.update, "worst_sync": step.sync}
-        if train.save_every:
+        if train.save_every or train.save_every_minutes:
             phases["worst_save"] = step.save
         for name, phase in phases.items():
             self._check(name, partial(measure, self._cluster, phase))

@@ -140,7 +140,8 @@ def test_a_config_gets_its_worst_step(check, config, tmp_path, monkeypatch):
         ZeroModel, "__call__", lambda z, *a: sizes.append(a[0].input_ids.numel()) or forward(z, *a)
     )
     checks = check(config, "rollout.max_new_tokens=100", "train.micro_batch_tokens=600")
-    assert list(checks)[2:] == ["start", "sync", "worst_sampling", "worst_update", "worst_sync"]
+    phases = [f"worst_{phase}" for phase in ("sampling", "update", "sync", "save")]
+    assert list(checks)[2:] == ["start", "sync", *phases]
     longest = len("user: Row 11???????????\nassistant:") + 1
     assert (
         f"5 x 4 responses of 100 tokens, to prompts of {longest}."
@@ -152,7 +153,7 @@ def test_a_config_gets_its_worst_step(check, config, tmp_path, monkeypatch):
 
 def test_self_distillation_with_carry_over_and_saving_gets_those_phases(check, config):
     settings = "teacher.self_distill=true", "objective={policy_weight: 0, distill_weight: 1}"
-    checks = check(config, *settings, "rollout.carry_over=true", "train.save_every=9")
+    checks = check(config, *settings, "rollout.carry_over=true")
     assert not failed(checks) and "7 x 4 responses" in checks["worst_sampling"]["detail"]
     assert "wrote a checkpoint" in checks["worst_save"]["detail"]
 
