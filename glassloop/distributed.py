@@ -3,7 +3,8 @@
 import atexit
 import os
 import pickle
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from datetime import timedelta
 from functools import cache
 from typing import Any, TypeVar
@@ -18,6 +19,8 @@ T = TypeVar("T")
 # Ranks wait for each other while one writes a large checkpoint, which can outlast NCCL's own limit
 # of 10 minutes. The watchdog notices a dead rank long before this.
 TIMEOUT = timedelta(hours=3)
+# The time for the trial connection. A rank that waits to be called allows five times as long.
+CONNECT_TIMEOUT = timedelta(seconds=30)
 
 
 class Cluster:
@@ -37,7 +40,8 @@ class Cluster:
             # One process needs no rendezvous, and so no free port.
             meeting: Any = {"store": dist.HashStore(), "rank": 0, "world_size": 1} if alone else {}
             backend = "nccl" if self.device.type == "cuda" else "gloo"
-            dist.init_process_group(backend, timeout=TIMEOUT, **meeting)
+            with nullcontext() if alone else _trial_connection():
+                dist.init_process_group(backend, timeout=TIMEOUT, **meeting)
             atexit.register(dist.destroy_process_group)
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
         # Python objects travel on this group, which keeps them off the GPU.
@@ -79,6 +83,27 @@ class Cluster:
                 raise result
             results.append(result)
         return results
+
+
+@contextmanager
+def _trial_connection() -> Iterator[None]:
+    """Connect every pair of ranks by gloo. In a real group, a wrong address hangs for hours."""
+    shared, rank, size = next(dist.rendezvous("env://", timeout=TIMEOUT))
+    store = dist.PrefixStore("trial", shared)
+    # Ranks arrive at different times, which must not count against the short timeout.
+    store.set(f"arrived/{rank}", "")
+    store.wait([f"arrived/{other}" for other in range(size)])
+    try:
+        group: Any = dist.ProcessGroupGloo(store, rank, size, CONNECT_TIMEOUT)
+        group.barrier().wait()
+    except RuntimeError as error:
+        raise UserError(
+            f"Rank {rank} cannot connect to the other ranks. On each node, set GLOO_SOCKET_IFNAME "
+            "to the network interface that reaches the other nodes (`ip -brief address` lists "
+            "them), and let the firewall pass all TCP ports between the nodes. "
+            f"It is now {os.environ.get('GLOO_SOCKET_IFNAME') or 'unset'}, and gloo says: {error}"
+        ) from None
+    yield  # The group stays open meanwhile, since a slower rank may still be in its barrier.
 
 
 def unusable_gpus() -> str:

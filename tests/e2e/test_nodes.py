@@ -165,3 +165,14 @@ def test_one_engine_over_two_ranks(task, alone, tmp_path, ranks, settings):
         fresh = "train_inference_mismatch/fresh_logprob_abs_diff"
         assert all(steps[step][fresh] < 1e-4 for step in range(1, 5))
         assert max(steps[step]["rollout/staleness/max"] for step in range(1, 5)) > 0
+
+
+def test_a_wrong_network_interface_is_explained(tmp_path):
+    code = "from glassloop.distributed import join_cluster; join_cluster()"
+    shared = {"WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
+    shared["GLOO_SOCKET_IFNAME"] = "none0"
+    launches = (([sys.executable, "-c", code], shared | {"RANK": rank}) for rank in "01")
+    statuses, outputs = run_all(tmp_path, *launches)
+    # Rank 0 hosts the store, so the other may only see it go.
+    assert all(statuses) and "UserError: Rank 0 cannot connect" in outputs[0]
+    assert "set GLOO_SOCKET_IFNAME" in outputs[0] and "It is now none0" in outputs[0]
