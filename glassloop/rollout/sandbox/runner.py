@@ -72,8 +72,9 @@ class Sandbox:
         if not config.allow_unisolated:
             raise UserError(
                 f"{problem} Install it (apt-get install bubblewrap) and allow it user namespaces, "
-                "as docs/sandbox.md describes. Or set sandbox.allow_unisolated=true (for `grade`, "
-                "--allow-unisolated) to run that code with access to your files and network."
+                "as docs/sandbox.md describes for Ubuntu 24.04 and Docker. Or set "
+                "sandbox.allow_unisolated=true (for `grade`, --allow-unisolated) to run that code "
+                "with access to your files and network."
             )
         _warn_once(f"{problem} As sandbox.allow_unisolated is set, it runs WITHOUT isolation.")
         self.jail = Jail()
