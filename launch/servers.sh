@@ -12,6 +12,8 @@ launch() {
     local torchrun=(torchrun)
     while [[ $1 != -- ]]; do torchrun+=("$1"); shift; done
     shift
+    # Under nohup the run is meant to go on, but torchrun would catch the hang-up and stop it.
+    [[ -z $(trap -p HUP) ]] || torchrun+=(--signals-to-handle SIGTERM,SIGINT,SIGQUIT)
     torchrun+=(--shutdown-timeout "${GRACE_S:-300}" --nproc-per-node)
     [[ ${SERVERS:-0} != 0 ]] || exec "${torchrun[@]}" "${RANKS:-gpu}" -m glassloop train "$@"
     [[ $SERVERS${SERVER_GPUS:-1} =~ ^[0-9]+$ ]] || fail "SERVERS and SERVER_GPUS must be numbers."
@@ -34,12 +36,13 @@ launch() {
     echo "Starting $SERVERS rollout server(s). Their output is in $logs."
     servers=()
     trap 'kill "${servers[@]}" 2>/dev/null || true; wait' EXIT
+    trap 'exit 129' HUP
     trap 'exit 130' INT
     trap 'exit 143' TERM
     for ((number = 0; number < SERVERS; number++)); do
         ! answer "http://${hosts[${NODE:-0}]}:$((port + number))" >/dev/null ||
             fail "A server already uses port $((port + number)). Stop it, or set SERVER_PORT."
-        # In a session of its own, a server outlasts the Ctrl-C that makes the trainer save.
+        # In a session of its own, a server outlasts the Ctrl-C or hang-up that saves the run.
         CUDA_VISIBLE_DEVICES="$(joined "${gpus[@]:kept + number * each:each}")" setsid \
             python -m glassloop serve "$model" --rollout --dtype "$dtype" \
             --host "${hosts[${NODE:-0}]}" --port $((port + number)) \
@@ -65,7 +68,8 @@ launch() {
     setsid "${torchrun[@]}" "${RANKS:-$((kept > 0 ? kept : 1))}" -m glassloop train "$@" \
         "rollout.servers=[$(joined "${urls[@]}")]" &
     local trainer=$! status=0
-    trap 'kill $trainer' INT TERM HUP
+    # Only the first signal is passed on, since a few more would end torchrun before the save.
+    trap 'trap "" INT TERM HUP; kill $trainer 2>/dev/null || true' INT TERM HUP
     # A signal ends `wait` early, while the trainer is still saving.
     while kill -0 $trainer 2>/dev/null; do wait $trainer || true; done
     wait $trainer || status=$?
