@@ -107,7 +107,8 @@ class Sampler:
 
     def close(self) -> None:
         """Close unfinished episodes' environments, which may hold containers or connections."""
-        self._envs.end_all({name: pair[0].close for name, pair in self._running.items()})
+        running, self._running = self._running, {}
+        self._envs.end_all({name: pair[0].close for name, pair in running.items()})
 
     def _start_episodes(self) -> None:
         """They start in order, and only as many as the limit allows, which bounds their threads."""

@@ -9,7 +9,6 @@ from glassloop.configs.loader import load_config
 from glassloop.configs.schema import Config
 from glassloop.errors import UserError
 from glassloop.scripts._config import add_config_arguments, read_config
-from glassloop.trainer.checkpoint.checksums import verify_weights
 from glassloop.trainer.checkpoint.folder import newest_checkpoint
 from glassloop.trainer.launch import evaluate
 
@@ -42,7 +41,6 @@ def _config_of(folder: Path, overrides: list[str]) -> Config:
         weights = run / "model" if (run / "model").is_dir() else newest_checkpoint(run, warn=True)
     if weights is None:
         raise UserError(f"{run} has neither a trained model nor a checkpoint.")
-    verify_weights(weights)
     own: dict[str, object] = {
         "name": str(weights),
         "adapter": None,

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from datetime import datetime
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -32,6 +33,7 @@ from glassloop.rollout.envs.loading import (
 )
 from glassloop.rollout.rewards.grader import Grader
 from glassloop.rollout.task import Task
+from glassloop.trainer.checkpoint.checksums import verify_weights
 from glassloop.trainer.checkpoint.resume import Start, starting_point
 from glassloop.trainer.step_advantage import step_estimator
 from glassloop.trajectory import Problem
@@ -69,6 +71,9 @@ def preflight(config: Config, training: bool) -> Iterator[Preflight]:
         config = _with_one_way_to_sample(config, training)
         check_sinks(config)
         _check_hooks(config)
+        teacher_names = [own.model for own in config.teacher.each().values() if not own.url]
+        for name in filter(None, {config.model.name, config.model.adapter, *teacher_names}):
+            verify_weights(Path(name))
         if config.model.adapter:
             with library_output_to(None):
                 from glassloop.trainer.model.adapter import with_its_settings

@@ -5,9 +5,11 @@ import logging
 import sys
 import threading
 import time
+from collections import deque
 from collections.abc import Awaitable, Callable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import suppress
+from functools import partial
 from itertools import count
 from typing import Any
 
@@ -31,27 +33,41 @@ def start_thread(thread: threading.Thread) -> None:
 
 
 class DaemonThreads(ThreadPoolExecutor):
-    """Each call gets a thread, so none waits in line, and one that hangs cannot delay the exit."""
+    """A call that hangs in an ordinary executor would keep the process from exiting."""
+
+    def __init__(self, most: int = 1) -> None:
+        super().__init__(most)
+        self._spare, self._lock = most, threading.Lock()
+        self._queued: deque[tuple[Future[Any], Callable[[], Any]]] = deque()
 
     def submit(self, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future[Any]:
-        future: Future[Any] = Future()
+        with self._lock:
+            if self._spare:
+                threading.Thread(target=self._work, daemon=True).start()
+                self._spare -= 1
+            self._queued.append((future := Future[Any](), partial(call, *args, **kwargs)))
+        return future
 
-        def run() -> None:
+    def _work(self) -> None:
+        while True:
+            with self._lock:
+                if not self._queued:
+                    self._spare += 1
+                    return
+                future, call = self._queued.popleft()
             try:
-                future.set_result(call(*args, **kwargs))
+                if future.set_running_or_notify_cancel():
+                    future.set_result(call())
             except BaseException as error:
                 future.set_exception(error)
-
-        future.set_running_or_notify_cancel()
-        threading.Thread(target=run, daemon=True).start()
-        return future
 
 
 class _Loop(threading.Thread):
     def __init__(self) -> None:
         super().__init__(daemon=True)
         self._loop = asyncio.new_event_loop()
-        self._loop.set_default_executor(DaemonThreads())  # for `asyncio.to_thread`
+        # With the default of a few threads, slow tools in `asyncio.to_thread` would wait in line.
+        self._loop.set_default_executor(DaemonThreads(1024))
         self._ping: Future[None] | None = None
         self._due, self._warned = 0.0, False
         self.start()

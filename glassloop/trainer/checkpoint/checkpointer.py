@@ -105,7 +105,7 @@ class Checkpointer:
             rest = self.state, self.folder, rollouts, self._rollout.curriculum.histories
             store.save_checkpoint(self._policy, self._teacher, *rest, temporary)
             if prune:
-                self._prune()
+                self._prune(only_temporary=temporary)
         self._saved_step, self._saved_at = self.state.step, time.monotonic()
         self._reporter.timing(self.state.step, clock.seconds)
 
@@ -115,6 +115,8 @@ class Checkpointer:
         try:
             yield
         except Halt as halt:
+            if not isinstance(halt, Signalled):  # The save may need what the episodes have used up.
+                self._rollout.scheduler.close()
             self.save(prune=isinstance(halt, Signalled))  # After a fault, keep older checkpoints.
             note = (
                 f"Step {self.state.step} is saved. The same command goes on from it, with "
@@ -137,6 +139,7 @@ class Checkpointer:
         store.save_model(
             self._policy, self.folder / "model", card=model_card(self._config, results)
         )
+        self._prune(only_temporary=True)  # One is left if the last step could not be saved.
         for result in results:
             log.info(str(result))
         if self._best:
@@ -169,9 +172,10 @@ class Checkpointer:
         if is_new:
             self._prune()
 
-    def _prune(self) -> None:
+    def _prune(self, only_temporary: bool = False) -> None:
         if self._cluster.rank == 0:
-            prune_checkpoints(self.folder, self._config.train.keep_checkpoints, self._best)
+            keep = None if only_temporary else self._config.train.keep_checkpoints
+            prune_checkpoints(self.folder, keep, self.state.step, self._best)
 
     def _restore_rollout(self, checkpoint: Path) -> None:
         rollout, stored = self._rollout, store.read_json(checkpoint / store.ROLLOUTS) or []

@@ -1,6 +1,7 @@
 """Finds the damage to a checkpoint that leaves its files at their full size."""
 
 import json
+import os
 import re
 import zipfile
 from collections.abc import Callable, Mapping
@@ -19,6 +20,7 @@ T = TypeVar("T")
 
 NAME = "checksums.json"
 READERS = 8  # the files that a rank reads at one time
+_OLD_TORCH = b"\x80\x02\x8a"  # DeepSpeed can be set to write this format, which has no checksums.
 _WEIGHTS = re.compile(r"[^/]*\.safetensors")
 
 
@@ -61,12 +63,14 @@ def read_checked(checkpoint: Path) -> State:
 
 def verify_weights(folder: Path) -> None:
     """For a use of a checkpoint's model alone. Any other model's folder passes."""
-    if (folder / STATE).exists() and (folder / NAME).exists():
+    if os.path.isfile(folder / STATE) and os.path.isfile(folder / NAME):
         verify(folder, [name for name in read_state(folder).files if _WEIGHTS.fullmatch(name)])
 
 
 def _is_sound_zip(path: Path) -> bool:
     with path.open("rb") as file:
+        if file.read(len(_OLD_TORCH)) == _OLD_TORCH:
+            return True
         try:
             return zipfile.ZipFile(file).testzip() is None
         except Exception:  # A damaged header can raise any type of error.

@@ -83,11 +83,11 @@ def temporary_steps(folder: Path) -> list[int]:
     return [step for step, path in saved.items() if (path / TEMPORARY).exists()]
 
 
-def prune_checkpoints(folder: Path, keep: int | None, best: int | None = None) -> None:
-    """Any newer checkpoint replaces a temporary one, and those do not count towards `keep`."""
+def prune_checkpoints(folder: Path, keep: int | None, now: int, best: int | None = None) -> None:
+    """Temporary ones from before the step `now` all go, and none counts towards `keep`."""
     saved, temporary = _steps(folder, "checkpoints"), temporary_steps(folder)
     lasting = [step for step in saved if step not in temporary]
-    for step in [*lasting[: -keep if keep else 0], *(s for s in temporary if s < max(saved))]:
+    for step in [*lasting[: -keep if keep else 0], *(s for s in temporary if s < now)]:
         if step != best and saved[step].resolve() != (folder / "best").resolve():
             files.remove_folder(saved[step])
 

@@ -9,6 +9,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+import psutil
+
 from glassloop.configs.schema import Config
 from glassloop.errors import UserError
 from glassloop.files import DISK_FULL
@@ -18,11 +20,12 @@ _NO_MEMORY = re.compile(r"out of memory|can't allocate memory|ALLOC_FAILED|bad_a
 _MAKE_ROOM = (
     "Make room, and go on with run.resume=true. train.keep_checkpoints bounds what a run takes."
 )
+_WHOLE_MODEL = "To save, the first rank holds all trained weights in host memory, in float32."
 
 
-def cannot_write(path: Path, error: Exception) -> Exception:
+def cannot_write(path: Path, error: Exception) -> UserError:
     if _is_memory(error):
-        return error
+        return UserError(f"Out of memory while saving {path}: {error!s:.300}\n{_WHOLE_MODEL}")
     existing = next(folder for folder in path.absolute().parents if folder.is_dir())
     fix = "Correct that, in the run's folder or in the model's files, and try again."
     return UserError(
@@ -38,6 +41,11 @@ def check_room(folder: Path, what: str, size: int) -> None:
             f"{what} needs at least {size / 2**20:,.1f} MiB, and the disk of {folder} has "
             f"{usage.free / 2**20:,.1f} MiB free. Make room, or set run.dir to another disk."
         )
+
+
+def check_host_memory(size: int) -> None:
+    if (free := psutil.virtual_memory().available) < size:
+        raise UserError(f"The host has only {free / 2**30:,.1f} GiB of free memory. {_WHOLE_MODEL}")
 
 
 def _is_full(folder: Path, error: Exception) -> bool:

@@ -20,7 +20,7 @@ class DamagedCheckpoint(UserError):
 
     @classmethod
     def because(cls, checkpoint: Path, cause: str) -> "DamagedCheckpoint":
-        fix = "Copy it again, or use another checkpoint."
+        fix = "Copy it again, or use another checkpoint. docs/resuming.md says how to edit one."
         return cls(f"{checkpoint} is damaged: {cause}.", fix)
 
 

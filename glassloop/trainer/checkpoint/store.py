@@ -14,8 +14,8 @@ from torch import Tensor
 from glassloop import files
 from glassloop.errors import UserError
 from glassloop.trainer.checkpoint import checksums
-from glassloop.trainer.checkpoint.folder import TEMPORARY
-from glassloop.trainer.checkpoint.shortage import cannot_write, check_room
+from glassloop.trainer.checkpoint.folder import TEMPORARY, temporary_steps
+from glassloop.trainer.checkpoint.shortage import cannot_write, check_host_memory, check_room
 from glassloop.trainer.checkpoint.state import NAME, State
 from glassloop.trainer.model import lora
 from glassloop.trainer.model.policy import Policy
@@ -44,11 +44,6 @@ def save_checkpoint(
     """Save the master weights as a model or an adapter, with DeepSpeed's shards and the state."""
     target = checkpoint_path(run_folder, state.step)
 
-    def write_shards() -> None:
-        policy.optimizer.save(folder)
-        if teacher:
-            teacher.save(folder)
-
     def write_state() -> list[str]:
         (folder / ROLLOUTS).write_text(json.dumps(rollouts))
         (folder / HISTORIES).write_text(json.dumps(histories or {}))
@@ -61,7 +56,8 @@ def save_checkpoint(
 
     with _writing(policy, target) as folder:
         _write_model(policy, target, masters=True)
-        _on_all(policy, target, write_shards)
+        _raise_on_all(policy, target, policy.optimizer.save(folder))
+        _on_all(policy, target, lambda: teacher.save(folder) if teacher else None)
         names = _on_first(policy, target, write_state)[policy.cluster.rank :: policy.cluster.size]
         shares = _on_all(policy, target, lambda: checksums.compute(folder, names))
         text = json.dumps(dict(sorted(pair for own in shares for pair in own.items())), indent=1)
@@ -107,12 +103,15 @@ def try_saving(policy: Policy, run_folder: Path, resuming: bool) -> None:
 
 
 def check_spare_room(policy: Policy, run_folder: Path) -> None:
-    """A checkpoint that the user did not ask for must leave room for the trained model."""
+    """A temporary checkpoint must leave room for the one that replaces it, and for the model."""
     place = checkpoints if (checkpoints := run_folder / "checkpoints").exists() else run_folder
 
     def check() -> None:
-        size = _least_bytes(policy) + 2 * _model_bytes(policy)  # DeepSpeed saves the model too.
-        check_room(place, "A checkpoint, with the trained model,", size)
+        # At most, DeepSpeed's copy of the model and a teacher's average add 8 bytes to a weight.
+        one = _least_bytes(policy) + 8 * policy.trained_weights + _tower_bytes(policy)
+        size = one * (1 if temporary_steps(run_folder) else 2) + _model_bytes(policy)
+        check_room(place, "With what the run saves later, it", size)
+        check_host_memory(4 * policy.trained_weights)
 
     policy.cluster.gather_or_raise(check if policy.cluster.rank == 0 else lambda: None)
 
@@ -126,9 +125,12 @@ def read_json(path: Path) -> Any:
 
 
 def _model_bytes(policy: Policy) -> int:
-    towers = sum(tensor.nbytes for tensor in policy.original.towers.values())
     weights = sum(map(Tensor.numel, policy.original.layout.values()))
-    return int(towers + weights * policy.model.dtype.itemsize)
+    return int(_tower_bytes(policy) + weights * policy.model.dtype.itemsize)
+
+
+def _tower_bytes(policy: Policy) -> int:
+    return sum(tensor.nbytes for tensor in policy.original.towers.values())
 
 
 def _least_bytes(policy: Policy) -> int:
@@ -137,7 +139,7 @@ def _least_bytes(policy: Policy) -> int:
 
 
 def _on_all(policy: Policy, target: Path, write: Callable[[], T]) -> list[T]:
-    """Every rank's result. If one fails to write `target`, all raise, so the run can go on."""
+    """Every rank's result. If one fails, all raise. `write` must not wait for another rank."""
 
     def attempt() -> T:
         try:
@@ -146,6 +148,12 @@ def _on_all(policy: Policy, target: Path, write: Callable[[], T]) -> list[T]:
             raise error if isinstance(error, UserError) else cannot_write(target, error) from None
 
     return policy.cluster.gather_or_raise(attempt)
+
+
+def _raise_on_all(policy: Policy, target: Path, failures: list[Exception]) -> None:
+    for message in policy.cluster.gather(failures and str(cannot_write(target, failures[0]))):
+        if message:
+            raise UserError(message)
 
 
 def _on_first(policy: Policy, target: Path, write: Callable[[], Any]) -> Any:
@@ -161,17 +169,22 @@ def _writing(policy: Policy, target: Path) -> Iterator[Path]:
         policy.cluster.gather(None)
         _on_all(policy, target, lambda: files.sync(folder, *folder.rglob("*")))
         _on_first(policy, target, lambda: files.publish_folder(target))
-    except Exception as error:
-        failure = error if isinstance(error, UserError) else cannot_write(target, error)
+    except Exception:
         shutil.rmtree(folder, ignore_errors=True)
-        raise failure from None
+        raise
 
 
 def _write_model(policy: Policy, target: Path, masters: bool) -> None:
     """Every rank takes part in gathering the tensors, and the first writes them."""
     tensors = policy.optimizer.master_weights(policy.model) if masters else policy.weights()
-    leader = policy.cluster.rank == 0
-    weights = {name: tensor.to("cpu", copy=True) for name, tensor in tensors if leader}
+    weights, failures = dict[str, Tensor](), list[Exception]()
+    for name, tensor in tensors:
+        try:
+            if policy.cluster.rank == 0 and not failures:
+                weights[name] = tensor.to("cpu", copy=True)
+        except (MemoryError, RuntimeError) as error:  # The other ranks go on gathering.
+            failures.append(error)
+    _raise_on_all(policy, target, failures)
     _write_files(policy, target, weights, masters)
 
 

@@ -199,12 +199,22 @@ class ZeroModel:
         name = next(name for name in _MASTER_SHARDS if hasattr(optimizer, name))
         return [shard.detach() for shard in getattr(optimizer, name)]
 
-    def save(self, folder: Path) -> None:
+    def save(self, folder: Path) -> list[Exception]:
+        """Return this rank's failed writes. Raising one would leave the others at a barrier."""
+        writer, failures = self.engine.checkpoint_engine, []
+
+        def write(*args: Any, **options: Any) -> None:
+            try:
+                type(writer).save(writer, *args, **options)
+            except Exception as error:
+                failures.append(error)
+
+        writer.save = write
+        self.engine._copy_recovery_script = lambda _: None  # The checkpoint has a converted model.
         self.engine.save_checkpoint(
             str(folder), tag=_TAG, save_latest=False, exclude_frozen_parameters=self._partly_frozen
         )
-        for converter in folder.glob("zero_to_*.py"):  # The checkpoint has a converted model.
-            converter.unlink(missing_ok=True)
+        return failures
 
     def load(self, folder: Path) -> None:
         """Weights and moments come from the checkpoint; the settings stay the config's."""

@@ -8,6 +8,7 @@ import sys
 import zipfile
 
 import pytest
+import torch
 from support.runs import (
     assert_same_run,
     command,
@@ -163,9 +164,19 @@ def test_every_file_of_a_checkpoint_is_checked(copy, capfd):
         flip_a_bit(path)
         checksums.verify(checkpoint, names)
     flip_a_bit(checkpoint / "model.safetensors")
-    for arguments in (["export", checkpoint, copy / "out"], ["eval", checkpoint], ["eval", copy]):
+    uses = [["export", checkpoint, copy / "out"], ["eval", checkpoint], ["eval", copy]]
+    uses += [["train", "gkd", f"{key}={checkpoint}"] for key in ("model.name", "teacher.model")]
+    for arguments in uses:
         assert main(list(map(str, arguments))) == 2
         assert "model.safetensors has changed" in capfd.readouterr().err
+
+
+def test_an_older_checkpoint_may_hold_files_that_are_no_zip_archives(tmp_path):
+    torch.save(torch.ones(9), tmp_path / "own.pt", _use_new_zipfile_serialization=False)
+    checksums.verify(tmp_path, ["own.pt"])
+    (tmp_path / "own.pt").write_bytes(bytes(500))
+    with pytest.raises(DamagedCheckpoint):
+        checksums.verify(tmp_path, ["own.pt"])
 
 
 def test_temporary_checkpoints_replace_only_each_other(task, whole, tmp_path, monkeypatch):

@@ -5,6 +5,7 @@ import json
 import re
 import shutil
 import tempfile
+from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
@@ -16,17 +17,19 @@ from transformers import PreTrainedTokenizerBase
 
 from glassloop import UserError
 from glassloop.scripts.cli import main
+from glassloop.trainer.checkpoint.checkpointer import Checkpointer
 from glassloop.trainer.checkpoint.folder import move_aside
 from glassloop.trainer.checkpoint.shortage import cannot_write
 
 pytestmark = pytest.mark.slow
 
+SETTINGS = ["rollout={engine: transformers, prompts_per_step: 2, max_new_tokens: 10}"]
+SETTINGS += ["train={steps: 1, save_every: 1}", "metrics.report=false", "data.eval=null"]
+
 
 @pytest.fixture
 def task(tmp_path, models):
-    settings = ["rollout={engine: transformers, prompts_per_step: 2, max_new_tokens: 10}"]
-    settings += ["train={steps: 1, save_every: 1}", "metrics.report=false", "data.eval=null"]
-    return [f"model.name={models()}", *write_task(tmp_path), *settings]
+    return [f"model.name={models()}", *write_task(tmp_path), *SETTINGS]
 
 
 def read(folder, name):
@@ -100,21 +103,54 @@ def test_a_disk_without_room_is_found_at_start_up(models, task, tmp_path, monkey
     assert_refused_at_start_up(task, tmp_path / "run", f"{what} needs at least")
 
 
-def test_a_temporary_checkpoint_that_fails_does_not_end_the_run(task, tmp_path, monkeypatch, capfd):
-    """The disk has no room at step 1, and refuses DeepSpeed's file at step 2."""
-    usage, save, refusals = shutil.disk_usage(tmp_path), torch.save, [errno.EDQUOT]
-    free = iter([usage.free, 1])  # The first look is at start-up.
+ALWAYS = "train={steps: 4, save_every: 0, save_every_minutes: 1e-9}"
 
-    def save_or_refuse(*args, **options):
-        if refusals:
-            raise OSError(refusals.pop(), "Disk quota exceeded")
-        save(*args, **options)
 
-    monkeypatch.setattr(shutil, "disk_usage", lambda _: usage._replace(free=next(free, usage.free)))
-    monkeypatch.setattr(torch, "save", save_or_refuse)
-    run = train(task, tmp_path / "run", "train={steps: 4, save_every: 0, save_every_minutes: 1e-9}")
-    assert re.findall(r"Step (\d) gets no temporary", capfd.readouterr().out) == ["1", "2"]
-    assert saved_steps(run) == [4] and (run / "model").exists()
+@pytest.mark.parametrize(
+    ("error", "failing", "left"),
+    [(OSError(errno.EDQUOT, "Quota exceeded"), 1, [4]), (MemoryError(), 4, [])],
+)
+def test_a_temporary_checkpoint_that_fails_does_not_end_the_run(
+    cluster, models, tmp_path, monkeypatch, capfd, error, failing, left
+):
+    """DeepSpeed's write fails on one rank. A finished run keeps none but that of its last step."""
+    folder, save = cluster.gather(tmp_path)[0], torch.save
+    task = cluster.gather(write_task(folder) if cluster.rank == 0 else None)[0]
+
+    def save_or_fail(state, path, **options):
+        if f"step_00000{failing}" in path and cluster.rank == cluster.size - 1:
+            raise error
+        save(state, path, **options)
+
+    monkeypatch.setattr(torch, "save", save_or_fail)
+    run = train([f"model.name={models()}", *task, *SETTINGS], folder / "run", ALWAYS)
+    warned = re.findall(r"Step (\d) gets no temporary", capfd.readouterr().out)
+    assert warned == [str(failing)] * (cluster.rank == 0)
+    assert saved_steps(run) == left and (run / "model").exists()
+
+
+def test_a_temporary_checkpoint_leaves_room_for_the_last(models, task, tmp_path, monkeypatch):
+    """The disk has room for one checkpoint and the model, but not for two."""
+    usage, room = shutil.disk_usage(tmp_path), 36 * len(weights(models()))
+
+    def with_little_room(_):
+        return usage._replace(
+            free=room - sum(p.stat().st_size for p in tmp_path.rglob("step_*/**/*"))
+        )
+
+    monkeypatch.setattr(shutil, "disk_usage", with_little_room)
+    run = train(task, tmp_path / "run", ALWAYS, "run.resume=true")
+    assert [step for step, row in read_steps(run).items() if "timing_s/save_checkpoint" in row] == [
+        4
+    ]
+
+
+def test_a_temporary_checkpoint_removes_no_other(task, tmp_path, monkeypatch):
+    """There are more of them than train.keep_checkpoints allows, as there are after a fault."""
+    run = train(task, tmp_path / "run", "train.steps=2")
+    monkeypatch.setattr(Checkpointer, "saving_at_the_end", lambda _: nullcontext())
+    train(task, run, ALWAYS, "train.keep_checkpoints=1", "run.resume=true")
+    assert saved_steps(run) == [1, 2, 3]
 
 
 def test_checkpoints_on_another_disk_are_set_aside_there(tmp_path):

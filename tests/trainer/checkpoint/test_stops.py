@@ -11,9 +11,10 @@ import time
 import pytest
 from support.runs import command, saved_steps, set_trap, train, write_task
 
-from glassloop import signals
+from glassloop import UserError, signals
 from glassloop.rollout.engines import transformers_engine
 from glassloop.rollout.envs.calls import EnvRunner
+from glassloop.rollout.envs.loops import DaemonThreads
 from glassloop.trainer import validation
 from glassloop.trainer.checkpoint.watchdog import watching_peers
 from glassloop.trainer.model.policy import Policy
@@ -61,6 +62,28 @@ def test_a_tool_or_an_agent_is_not_awaited(task, tmp_path, monkeypatch, hanging)
         train(task, tmp_path / "run", f"rollout.{hanging.format(code)}")
     assert saved_steps(tmp_path / "run") == [1] and not (tmp_path / "hanging.py.late").exists()
     assert all(thread.daemon for thread in set(threading.enumerate()) - before)
+
+
+def test_a_run_that_has_used_up_its_threads_is_saved(task, tmp_path, monkeypatch):
+    """From step 2 on, no thread starts while three episodes have one."""
+    start = threading.Thread.start
+
+    def start_or_refuse(thread):
+        if sum(other.name.startswith("2-") for other in threading.enumerate()) == 3:
+            raise RuntimeError("can't start new thread")
+        start(thread)
+
+    monkeypatch.setattr(threading.Thread, "start", start_or_refuse)
+    with pytest.raises(UserError, match=r"(?s)max_concurrent_episodes.*Step 1 is saved"):
+        train(task, tmp_path / "run", "rollout.env=calculator")
+
+
+def test_calls_beyond_an_executors_threads_wait_for_one():
+    executor, go = DaemonThreads(2), threading.Event()
+    calls = [executor.submit(lambda: go.wait() and threading.current_thread()) for _ in range(9)]
+    go.set()
+    assert len({call.result() for call in calls}) <= 2
+    assert isinstance(executor.submit(sys.exit).exception(), SystemExit)
 
 
 def signal_at_first_call(monkeypatch, owner, name):
