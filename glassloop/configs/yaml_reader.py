@@ -4,6 +4,7 @@ PyYAML has two parsers. The one in Python takes seconds for each megabyte, so a 
 libyaml. Each refuses a little that the other reads, such as `[a?b]` or an unknown directive.
 """
 
+import gc
 import re
 from contextlib import suppress
 from itertools import chain
@@ -37,6 +38,8 @@ SURROGATE = re.compile(r"\\\\|\\(?=u[dD][89a-fA-F])")
 
 def parse(text: str, what: str, fix: str) -> Any:
     """The value of a YAML text. An error calls the text `what`, and ends with the `fix`."""
+    was_collecting = gc.isenabled()
+    gc.disable()  # Its passes over the growing tree of nodes would slow a long text down.
     try:
         _check_extent(text)
         return _unshared(_read_with_either(text))
@@ -48,6 +51,9 @@ def parse(text: str, what: str, fix: str) -> Any:
         raise UserError(f"{what} is over {MAX_DEPTH} levels deep. Flatten it.") from None
     except Exception as error:  # a bad !!tag or %directive raises all sorts of built-in errors
         raise UserError(f"{what} cannot be read as YAML: {shortened(str(error), 200)}") from None
+    finally:
+        if was_collecting:
+            gc.enable()
 
 
 def _check_extent(text: str) -> None:

@@ -81,7 +81,7 @@ def find_field(row: Any, name: str, default: Any = None) -> Any:
 
 def is_blank(value: Any) -> bool:
     if isinstance(value, str):
-        return not value.strip()
+        return not value or value.isspace()
     # pandas writes a missing value as NaN.
     return value is None or (isinstance(value, float) and math.isnan(value))
 

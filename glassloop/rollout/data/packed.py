@@ -2,7 +2,9 @@
 
 import pickle
 from array import array
+from bisect import bisect_right
 from collections.abc import Iterable, Iterator
+from itertools import pairwise
 from typing import NamedTuple
 
 from glassloop.errors import UserError
@@ -11,6 +13,7 @@ from glassloop.rollout.data.disk.scratch import Scratch
 
 MAX_ROW = 64 * 2**20
 MAX_DEPTH = 100  # a far deeper row could not be pickled
+BLOCK = 2**16  # A pass over small rows reads so many bytes at once.
 TOO_LARGE = "is over 64 MiB. Keep bulky data in separate files, and put their names in the row."
 TOO_DEEP = f"over {MAX_DEPTH} levels deep. Flatten the row."
 
@@ -51,7 +54,14 @@ class PackedRows:
         return pickle.loads(self._scratch.read(self._offsets[index], self._offsets[index + 1]))
 
     def __iter__(self) -> Iterator[DataRow]:
-        return map(self.__getitem__, range(len(self)))
+        first = 0
+        while first < len(self):
+            base = self._offsets[first]
+            last = max(first + 1, bisect_right(self._offsets, base + BLOCK) - 1)
+            block = self._scratch.read(base, self._offsets[last])
+            for start, end in pairwise(self._offsets[first : last + 1]):
+                yield pickle.loads(block[start - base : end - base])
+            first = last
 
     def size(self, index: int) -> int:
         """The bytes that a row takes, pickled."""

@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from copy import copy
 from functools import partial
+from itertools import count
 from typing import Any
 
 from glassloop.configs.schema import DataConfig
@@ -122,18 +123,20 @@ class _File(Sequence[Problem]):
         return len(self.rows)
 
     def __iter__(self) -> Iterator[Problem]:
-        return map(self.__getitem__, range(len(self)))
+        return map(self._kept, count(), self.rows)
 
     def __getitem__(self, index: int) -> Problem:  # type: ignore[override]
-        if self.rows.size(index) <= LARGE:
-            return self._whole(index)
-        return stored(partial(self._whole, index), partial(self.rows.__getitem__, index))
+        return self._kept(index, self.rows[index])
 
-    def _whole(self, index: int) -> Problem:
+    def _kept(self, index: int, row: DataRow) -> Problem:
+        """The row's problem, in a form that takes little memory however large the row is."""
         try:
-            return self._problem(index, self.rows[index])
+            problem = self._problem(index, row)
         except RecursionError:  # the readers do not check the depth of JSON inside a cell
             raise UserError(f"{self._name}, row {index + 1}: JSON {TOO_DEEP}") from None
+        if self.rows.size(index) <= LARGE:
+            return problem
+        return stored(problem, partial(self.rows.__getitem__, index), partial(self._problem, index))
 
     def bare(self) -> "_File":
         """The same problems with only the first prompt column's text, and nothing added to it."""
@@ -148,7 +151,7 @@ class _File(Sequence[Problem]):
         spread = range(0, len(self), -(-len(self) // INSPECTED_ROWS))
         found: dict[str, None] = {}
         for index in sorted({*spread, *self.rows.first_filled.values()}):
-            problem = self._whole(index)
+            problem = self._problem(index, self.rows[index])
             asked = self._format.fields if self._format else self._prompt_of.names[:1]
             used = [*self._used, *(name.partition(".")[0] for name in asked)]
             found |= dict.fromkeys(left_out(problem, used) if problem.prompt else [])

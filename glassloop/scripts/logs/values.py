@@ -12,6 +12,7 @@ from glassloop.scripts.logs.parsed import Row, flat
 
 _THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2}(,\d{3})+(\.\d*)?")
 _DECIMAL_COMMA = re.compile(r"[-+]?\d*,\d+([eE][-+]?\d+)?\s*%?")
+_WIDE_SIGNS = str.maketrans("\u2212－＋．％", "--+.%")
 
 
 def numbers(row: Mapping[str, Any], decimal_comma: bool = False) -> Row:
@@ -21,13 +22,15 @@ def numbers(row: Mapping[str, Any], decimal_comma: bool = False) -> Row:
 
 
 def has_decimal_comma(cell: Any) -> bool:
-    text = _signed(cell.strip()) if isinstance(cell, str) and "," in cell else ""
+    text = _plain(cell) if isinstance(cell, str) and "," in cell else ""
     return bool(text and _DECIMAL_COMMA.fullmatch(text) and not _THOUSANDS.fullmatch(text))
 
 
-def _signed(text: str) -> str:
-    """Spreadsheets may write -0.25 as (0.25)."""
-    return f"-{text[1:-1]}" if re.fullmatch(r"\([^\s()]+\)", text) else text
+def _plain(cell: str) -> str:
+    """Spreadsheets may write -0.25 as (0.25) or 0.25-, or with the signs of East Asian text."""
+    text = cell.strip().translate(_WIDE_SIGNS)
+    negative = re.fullmatch(r"\((\S+)\)|(\S+)-", text)
+    return f"-{negative[1] or negative[2]}" if negative else text
 
 
 def _number(cell: Any, decimal_comma: bool) -> float | None:
@@ -39,7 +42,7 @@ def _number(cell: Any, decimal_comma: bool) -> float | None:
         except (ValueError, TypeError, OverflowError):
             if not isinstance(cell, str):
                 return None
-    text = "".join(_signed(cell.strip()).split()).replace("\u2212", "-")
+    text = "".join(_plain(cell).split())
     grouped = decimal_comma and ("," in text or _THOUSANDS.fullmatch(text.replace(".", ",")))
     if grouped or has_decimal_comma(text):
         text = text.replace(".", "").replace(",", ".")

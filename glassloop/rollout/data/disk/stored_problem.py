@@ -20,7 +20,8 @@ class _OnDisk:
     def __get__(self, problem: Any, owner: type) -> Any:
         if problem is None:
             return self
-        return problem._row() if self._name == "row" else getattr(problem._whole(), self._name)
+        row = problem._read()
+        return row if self._name == "row" else getattr(problem._make(row), self._name)
 
 
 class StoredProblem(Problem):
@@ -31,13 +32,15 @@ class StoredProblem(Problem):
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Another process, such as a reward's, gets a plain Problem."""
-        whole = vars(self)["_whole"]() if "_whole" in vars(self) else self
+        whole = vars(self)["_make"](self.row) if "_make" in vars(self) else self
         return Problem, tuple(getattr(whole, field.name) for field in fields(Problem))
 
 
-def stored(whole: Callable[[], Problem], row: Callable[[], DataRow]) -> Problem:
-    """The problem that `whole` makes, without its row or any other large field in memory."""
-    kept = vars(whole()) | {"_whole": whole, "_row": row}
+def stored(
+    whole: Problem, read: Callable[[], DataRow], make: Callable[[DataRow], Problem]
+) -> Problem:
+    """The problem without its row or any other large field. `make(read())` gives them again."""
+    kept = vars(whole) | {"_read": read, "_make": make}
     del kept["row"]
     for name in ("prompt", "answer", "completion"):
         if len(pickle.dumps(kept[name])) > LARGE:
