@@ -217,12 +217,28 @@ def test_on_two_ranks(task, models, tmp_path):
         shutil.rmtree(tmp_path / f"checkpoints/step_{later:06d}")
     torchrun("glassloop", "train", "grpo", *task, *settings, "run.resume=true")
     assert_same_run(tmp_path, whole)
-    with pytest.raises(glassloop.UserError, match=r"by 2 rank.*model\.name=.*step_000007"):
-        train(task, tmp_path, "train.zero_stage=3", "run.resume=true")
     anew = f"model.name={tmp_path}/checkpoints/step_000007", "train={steps: 1, lr: 0}"
     assert torch.equal(
         weights(train(task, tmp_path / "anew", *anew) / "model"), weights(whole / "model")
     )
+
+    # One rank at another stage takes over both ranks' groups, and keeps their tokens.
+    for later in range(4, STEPS + 1):
+        shutil.rmtree(tmp_path / f"checkpoints/step_{later:06d}")
+    carried = json.loads((tmp_path / "checkpoints/step_000003/rollouts.json").read_text())
+    assert {group["rank"] for group in carried} == {0, 1}
+    train(task, tmp_path, "train.zero_stage=2", "run.resume=true")
+    assert_each_row_once(tmp_path)
+    assert_own_logprobs(tmp_path, models())
+    ours, theirs = (
+        {
+            (s["group_id"], s["repetition_id"]): s["response_ids"][:early]
+            for s in trained(run)
+            if s["step"] > 3 and (early := sum(version < 3 for version in s["policy_version"]))
+        }
+        for run in (tmp_path, whole)
+    )
+    assert ours == theirs and {key for key, _ in ours} == {group["id"] for group in carried}
 
 
 @pytest.mark.parametrize("engine", ["vllm", "transformers"])
