@@ -10,7 +10,7 @@ from importlib import metadata
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
-_MODULES = {"ruamel": "ruamel.yaml"}  # every other module has the same name as its package
+_MODULES = {"yaml": "pyyaml"}  # every other module has the same name as its package
 # vLLM installs these, and transformers imports them whenever they are installed.
 _MEDIA = ("torchvision", "torchaudio", "torchcodec")
 

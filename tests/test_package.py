@@ -58,7 +58,7 @@ def test_help_imports_no_library(flag):
 @pytest.mark.parametrize(
     ("module", "command", "wanted"),
     [
-        ("ruamel.yaml", "recipes", "ruamel.yaml"),
+        ("yaml", "recipes", "pyyaml>="),
         ("pyarrow", "show", "pyarrow>="),
         ("rich", "train", "rich>="),
     ],

@@ -1,19 +1,18 @@
 """Reads a YAML file or a recipe, applies dotted overrides, and returns a checked Config."""
 
 import os
+import re
 import reprlib
 from collections.abc import Iterable
-from io import StringIO
 from pathlib import Path
 from typing import Any
 
+import yaml
 from pydantic import BaseModel, ValidationError
-from ruamel.yaml import YAML
-from ruamel.yaml.resolver import VersionedResolver, implicit_resolvers
 
 from glassloop.configs.counterparts import explain_foreign
 from glassloop.configs.schema import Config
-from glassloop.configs.yaml_reader import MAX_DEPTH, UNQUOTED_TYPES, parse
+from glassloop.configs.yaml_reader import MAX_DEPTH, parse
 from glassloop.decoding import decode
 from glassloop.errors import UserError, did_you_mean
 from glassloop.text import shortened
@@ -62,23 +61,17 @@ def _count_keys(value: Any) -> int:
     return len(value) + sum(map(_count_keys, value.values())) if isinstance(value, dict) else 0
 
 
+class _Dumper(yaml.SafeDumper):
+    """It also quotes texts that only some readers take for numbers or booleans, such as 1e3."""
+
+
+_Dumper.add_implicit_resolver("!other", re.compile(r"[-+.]*\d[\w.+-]*$|[yYnN]$"), None)
+
+
 def dump_config(config: Config) -> str:
     """YAML that gives the same values to `load_config` and to any YAML 1.1 or 1.2 reader."""
-    theirs = [(tag, pattern) for _, tag, pattern, _ in implicit_resolvers]
-
-    class Resolver(VersionedResolver):  # The writer quotes every text that matches these patterns.
-        versioned_resolver: Any = {None: UNQUOTED_TYPES + theirs}  # noqa: RUF012
-
-    yaml = YAML(typ="safe", pure=True)
-    yaml.Resolver = Resolver
-    yaml.version = 1, 1  # writes 1.0e-06, because YAML 1.1 reads 1e-06 as text
-    yaml.default_flow_style = yaml.allow_unicode = False
-    yaml.representer.sort_base_mapping_type_on_output = False
-    yaml.width = 2**31  # the writer can add a space to a text where it folds a line
-    yaml.dump(
-        {"format_version": FORMAT_VERSION} | config.model_dump(mode="json"), out := StringIO()
-    )
-    return out.getvalue().removeprefix("%YAML 1.1\n---\n")
+    tree = {"format_version": FORMAT_VERSION} | config.model_dump(mode="json")
+    return str(yaml.dump(tree, Dumper=_Dumper, sort_keys=False, width=2**31))
 
 
 def describe(recipe: str) -> list[str]:

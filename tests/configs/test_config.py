@@ -52,6 +52,7 @@ def test_a_saved_config_suits_a_reader_of_yaml_1_1():
     text = dump_config(Config(model={"name": "m"}, data={"template_args": values}))
     assert text.startswith("format_version: 1\nmodel:\n  name: m\n") and text.isascii()
     assert yaml.safe_load(text)["data"]["template_args"] == values
+    assert "- '1e3'\n" in text and "z: 1.0e-06\n" in text
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])

@@ -6,6 +6,8 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
+from glassloop.configs import yaml_reader
+from glassloop.errors import UserError
 from glassloop.metrics import logbook
 from glassloop.scripts.logs.parsed import Parsed, choose
 
@@ -48,8 +50,6 @@ def add_saved_settings(path: Path, parsed: Parsed) -> None:
         with suppress(OSError, ValueError, RecursionError):
             parsed.configure(json.loads(saved.read_bytes()))
     elif (saved := path.with_name("config.yaml")).is_file() and path.name in _OF_WANDB:
-        from ruamel.yaml import YAML, YAMLError
-
-        with suppress(OSError, YAMLError, AttributeError, ValueError, RecursionError):
-            entries = YAML(typ="safe").load(saved).items()
+        with suppress(OSError, UserError, AttributeError, ValueError):
+            entries = yaml_reader.parse(saved.read_text("utf-8"), str(saved), "").items()
             parsed.configure({k: v.get("value") for k, v in entries if isinstance(v, dict)})
