@@ -1,8 +1,8 @@
 """What many validation sources cost: python -m benchmarks.limits.validation_keys [SOURCES ...]
 
 Each source has 10 categories, and each of those one made-up prompt with 16 samples. The reporter
-writes three validations, with offline wandb and a pattern in `train.keep_best`. The default is 200
-sources, and then 2,000.
+writes two validations, with a pattern in `train.keep_best` and offline wandb without tables. The
+default is 200 sources, and then 2,000.
 """
 
 import json
@@ -23,7 +23,7 @@ from glassloop.metrics.splits import Categories
 from glassloop.trainer.checkpoint.model_card import model_card
 from glassloop.trajectory import Grade, Group, Problem, Trajectory
 
-SAMPLES, VALIDATIONS = 16, 3
+SAMPLES, VALIDATIONS = 16, 2
 BEST = f"val-*/acc/mean@{SAMPLES}"
 
 
@@ -43,7 +43,8 @@ def made_up_groups(sources: int, step: int) -> list[Group]:
 
 def measure(sources: int, folder: Path) -> str:
     settings = ["model.name=made-up", "reward.name=exact", "run.wandb=offline"]
-    config = glassloop.load_config(None, [*settings, f"train.keep_best={BEST}"])
+    settings += ["metrics.table_every=0", f"train.keep_best={BEST}"]
+    config = glassloop.load_config(None, settings)
     said, log = BufferingHandler(sys.maxsize), logging.getLogger("glassloop")
     started = time.process_time()
     with Console() as console:

@@ -147,6 +147,11 @@ class Batch:
         return self.token.old_logprobs - self.token.rollout_logprobs
 
     @cached_property
+    def probabilities(self) -> tuple[np.ndarray, np.ndarray]:
+        """Each token's probability under the trainer before the step, and under the engine."""
+        return np.exp(self.token.old_logprobs), np.exp(self.token.rollout_logprobs)
+
+    @cached_property
     def token_weight(self) -> np.ndarray:
         """Each token's probability under the trainer, divided by the engine's."""
         return bounded_exp(self.gap)
@@ -197,10 +202,6 @@ def in_pieces(items: Iterable[T], size: Callable[[T], int], full: int) -> Iterat
             piece, held = [], 0
     if piece:
         yield piece
-
-
-def column_names(samples: Iterable[Trajectory]) -> set[str]:
-    return {name for sample in samples for name in sample.columns}
 
 
 def bounded_exp(log_ratio: np.ndarray) -> np.ndarray:
@@ -265,9 +266,10 @@ def batch_of(
         per_sample["shown_feedback"] = [bool(t.hint and t.hint.has_feedback) for t in samples]
         per_sample["has_feedback"] = [bool((t.grade.feedback or "").strip()) for t in samples]
     too_long = sum(len(t.loss_mask) for t in samples) > PIECE_TOKENS
+    names = {name for t in samples for name in t.columns}
     return Batch(
         counts=np.array([np.count_nonzero(t.loss_mask) for t in samples]),
-        token=TokenColumns(samples, column_names(samples), too_long),
+        token=TokenColumns(samples, names, too_long),
         sample=Values((name, column(values)) for name, values in per_sample.items()),
         groups=[group.group_id for group in owners],
         categories=[group.problem.category for group in owners],

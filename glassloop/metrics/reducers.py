@@ -84,7 +84,7 @@ def scalar(_: Scope, number: float) -> list[float]:
 def _moments(*sides: np.ndarray) -> Moments:
     means = np.array([side.mean() for side in sides])
     deviations = [side - mean for side, mean in zip(sides, means, strict=True)]
-    products = [[np.sum(x * y) for y in deviations] for x in deviations]
+    products = [[(x * y).sum() for y in deviations] for x in deviations]
     return len(sides[0]), means, np.array(products)
 
 

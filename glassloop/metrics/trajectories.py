@@ -18,7 +18,7 @@ import pyarrow.parquet as pq
 
 from glassloop.errors import UserError, refuse_newer
 from glassloop.files import replacing
-from glassloop.metrics.batch import column_names, in_pieces
+from glassloop.metrics.batch import in_pieces
 from glassloop.text import text_or_json
 from glassloop.trajectory import TEACHER_COLUMNS, Group, Message, Trajectory
 
@@ -73,6 +73,9 @@ _OPTIONAL = dict.fromkeys(("ref_logprobs", "advantages", *TEACHER_COLUMNS), _FLO
     "tool_errors": pa.int32(),
     "tool_timeouts": pa.int32(),
 }
+# Each row group's minima and maxima are kept only for columns that a query may filter by.
+_FILTERED = [name for name in READABLE if name not in ("prompt", "response")]
+_STORAGE = {"compression": "zstd", "use_dictionary": False, "write_statistics": _FILTERED}
 
 
 class Decoder(Protocol):
@@ -115,7 +118,7 @@ def trajectory_rows(
 
 def write_step(path: Path, step: int, groups: Sequence[Group], decoder: Decoder) -> None:
     samples = [trajectory for group in groups for trajectory in group.trajectories]
-    names = column_names(samples) | {name for sample in samples for name in _optional(sample)}
+    names = {name for sample in samples for name in (*sample.tokens, *_optional(sample))}
     if any(sample.hint for sample in samples):
         names.add("teacher_prompt_ids")
     present = {name: kind for name, kind in _OPTIONAL.items() if name in names}
@@ -123,10 +126,7 @@ def write_step(path: Path, step: int, groups: Sequence[Group], decoder: Decoder)
     schema = pa.schema(READABLE | _DETAIL | present, about)
     rows = trajectory_rows(step, groups, decoder, offsets=True)
     path.parent.mkdir(exist_ok=True)
-    with (
-        replacing(path) as partial,
-        pq.ParquetWriter(partial, schema, compression="zstd", use_dictionary=False) as writer,
-    ):
+    with replacing(path) as partial, pq.ParquetWriter(partial, schema, **_STORAGE) as writer:
         for piece in in_pieces(rows, _tokens, ROW_GROUP_TOKENS):
             writer.write_table(pa.Table.from_pylist(piece, schema))
 
@@ -179,7 +179,7 @@ class StepReader:
         self._file, self._schema = file, file.schema_arrow
         sizes = (file.metadata.row_group(n).num_rows for n in range(file.num_row_groups))
         self._starts: list[int] = np.cumsum([0, *sizes]).tolist()  # each row group's first row
-        self._last: tuple[Any, pa.Table] = (None, None)  # the row group that was read last
+        self._recent: dict[tuple[Any, ...], pa.Table] = {}  # the last few row groups read
         about = self._schema.metadata or {}
         self.version = int(about.get(b"format_version", 1))
         self.episodes = int(about.get(b"episodes", self._starts[-1]))
@@ -201,9 +201,10 @@ class StepReader:
         starts = self._starts
         indices = range(starts[-1]) if indices is None else indices
         for part, own in groupby(indices, lambda index: bisect_right(starts, index) - 1):
-            if self._last[0] != (part, columns):
-                self._last = (part, columns), self.table(columns, [part])
-            table, places = self._last[1], [index - starts[part] for index in own]
+            if (key := (part, *columns)) not in self._recent:
+                earlier = list(self._recent.items())[-3:]
+                self._recent = dict(earlier) | {key: self.table(columns, [part])}
+            table, places = self._recent[key], [index - starts[part] for index in own]
             for start in range(0, len(places), 32):  # An older file is a single row group.
                 yield from table.take(places[start : start + 32]).to_pylist()
 

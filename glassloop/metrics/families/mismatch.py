@@ -25,12 +25,8 @@ def _altered(b: Batch) -> np.ndarray:
     return (b.weight > high) | (b.weight < (low if b.objective.importance_mode == "mask" else 0))
 
 
-def _probabilities(b: Batch) -> tuple[np.ndarray, np.ndarray]:
-    return np.exp(b.token.old_logprobs), np.exp(b.token.rollout_logprobs)
-
-
 def _probability_gap(b: Batch) -> np.ndarray:
-    return np.abs(np.subtract(*_probabilities(b)))
+    return np.abs(np.subtract(*b.probabilities))
 
 
 def _clamped(b: Batch) -> np.ndarray:
@@ -110,7 +106,7 @@ METRICS = [
     Metric("training/rollout_probs_diff_valid", scalar,
            lambda b: b.from_pieces(lambda piece: [len(piece.gap)]).any(),
            "1 if the step has any token to compare, else 0."),
-    Metric("training/rollout_actor_probs_pearson_corr", pearson, _probabilities,
+    Metric("training/rollout_actor_probs_pearson_corr", pearson, lambda b: b.probabilities,
            "The correlation between the tokens' probabilities under the trainer and the engine."),
 
     Metric("rollout_corr/kl", token_mean, lambda b: -b.gap, "The KL from the sampling engine to "

@@ -2,10 +2,10 @@
 
 import json
 import math
-import sys
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
+from functools import lru_cache
 from itertools import chain, groupby, pairwise
 from pathlib import Path
 from typing import Any
@@ -30,6 +30,8 @@ _NUMBERS = ("score", "reward", "advantage")
 _OWN_TEXTS = ("pred", "feedback", "error")
 _TOKENS = ("text_offsets", "loss_mask", "turn", "rollout_logprobs", "old_logprobs", "entropy")
 _COLUMNS = (*trajectories.READABLE, *_TOKENS, "teacher_gap", "reward_parts")
+# A page has a million tokens but few different ones, so equal ones share a string.
+_token = lru_cache(2**15)(printable)
 StepFile = tuple[bool, int]  # whether it is validation's, and its step
 Members = dict[str, list[int]]  # the rows of each group in a step's table, by the group's id
 
@@ -157,14 +159,13 @@ def _sample(segments: list[dict[str, Any]], shared_prompt: str) -> dict[str, Any
     """An episode, with its segments' tokens one after another. The page orders them by turn."""
 
     def joined(name: str) -> list[Any]:
-        return [value for segment in segments for value in segment.get(name) or ()]
+        return list(chain.from_iterable(segment.get(name) or () for segment in segments))
 
     row, *later = segments
     runs = groupby(zip(joined("turn"), joined("loss_mask"), strict=True))
-    shades = {"entropy": joined("entropy"), "gap": joined("teacher_gap")}
+    shades: dict[str, Any] = {"entropy": joined("entropy"), "gap": joined("teacher_gap")}
     if row["rollout_logprobs"] and row["old_logprobs"]:
-        gaps = np.subtract(joined("old_logprobs"), joined("rollout_logprobs"))
-        shades["mismatch"] = gaps.tolist()
+        shades["mismatch"] = np.subtract(joined("old_logprobs"), joined("rollout_logprobs"))
     found = {name: row[name] for name in _OWN} | {name: _finite(row[name]) for name in _NUMBERS}
     if parts := row.get("reward_parts"):
         found["parts"] = [[printable(name), _finite(score)] for name, score in parts]
@@ -176,15 +177,14 @@ def _sample(segments: list[dict[str, Any]], shared_prompt: str) -> dict[str, Any
     return found | {
         "tokens": [token for segment in segments for token in _tokens(segment)],
         "turns": [[turn, own, len(list(run))] for (turn, own), run in runs],
-        "shades": {name: packed(values, "<f2") for name, values in shades.items() if values},
+        "shades": {name: packed(values, "<f2") for name, values in shades.items() if len(values)},
     }
 
 
 def _tokens(row: dict[str, Any]) -> list[str]:
     """Split the text here, because the offsets count characters and JavaScript UTF-16 units."""
     text, offsets = row["response"], row["text_offsets"]
-    tokens = (printable(text[a:b]) for a, b in pairwise([0, *offsets[1:], len(text)]))
-    return list(map(sys.intern, tokens))  # A page has a million tokens, but few different ones.
+    return [_token(text[a:b]) for a, b in pairwise([0, *offsets[1:], len(text)])]
 
 
 def _finite(number: float | None) -> float | None:
