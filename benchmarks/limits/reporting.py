@@ -3,7 +3,8 @@
 Each case runs in a fresh process, on made-up samples of 8,000 tokens, with offline wandb, a wandb
 table, a metric of the user's own, findings and the report. The peak is the growth of that process's
 resident memory from before the samples were made, so it includes them. The default is 2,048
-samples; 20,480 need 13 GB of memory. `--cases` chooses among the cases.
+samples; 20,480 need 6 GB for GRPO and about twice that with a teacher. `--cases` chooses among the
+cases.
 """
 
 import argparse
