@@ -32,10 +32,10 @@ VARIANTS = {
     "offload": ["train.offload_optimizer=true"],
     "bfloat16": ["model.dtype=bfloat16"],
     "float16": ["model.dtype=float16"],
-    "carry_over": ["rollout={carry_over: true, spare_prompts: 3}"],
+    "carry_over": ["rollout={engine: vllm, carry_over: true, spare_prompts: 3}"],
 }
-# In 16 bits, rounding soon changes a token. With carry-over, the ranks decide where groups pause.
-MUST_AGREE, LIMIT = {"float32", "vllm", "lora", "offload"}, 1e-3
+# In 16 bits, rounding soon changes a token.
+MUST_AGREE, LIMIT = VARIANTS.keys() - {"bfloat16", "float16"}, 1e-3
 
 
 class Run(NamedTuple):

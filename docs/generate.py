@@ -50,7 +50,8 @@ VALIDATION = """\
 Each statistic is taken per prompt and then averaged over the prompts, for k = 2, 4, 8, ... and n.
 They are exact, where verl draws a bootstrap. `<var>` is `acc`, `reward`, `score` or a further
 number from the reward; length penalties do not apply. A source's `acc/mean@n`, `acc/best@n` and
-`acc/maj@n` are under `val-core/`, and all the rest under `val-aux/`.
+`acc/maj@n` are under `val-core/`, and all the rest under `val-aux/`. With
+[many sources](monitoring.md#many-sources) their number is capped, and `val-cap/` tells of that.
 
 | Key | What it holds |
 |---|---|

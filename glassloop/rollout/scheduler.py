@@ -168,9 +168,11 @@ class GroupScheduler:
                 self.open[group_id].ended = True
 
     def _work(self, to_the_end: bool) -> list[str]:
-        """With spare groups it counts rounds and not seconds, so that a seed repeats its run."""
+        """With spare groups it counts rounds, so that a seed repeats its run on any ranks."""
         ended: list[str] = []
-        rounds, deadline = ROUNDS if len(self._ranks) > 1 else 1, time.monotonic() + MEET_S
+        # One of transformers' rounds lasts until half of its batch has ended.
+        rounds = 1 if self._config.rollout.engine == "transformers" else ROUNDS
+        deadline = time.monotonic() + MEET_S
         for done in counting(1):
             signals.check()
             ended += self._prefetch(self._sampler.work())

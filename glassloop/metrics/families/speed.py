@@ -14,9 +14,10 @@ PHASES = {
     "step": "the whole step, which holds every phase from `gen` to `sync_weights`.",
     "gen": "sampling, or with `rollout.servers` waiting for it. Grading runs at the same time.",
     "reward": "waiting for the grades that were unfinished when sampling ended.",
-    "adv": "computing penalties, advantages and self-distillation's hints.",
-    "teacher": "waiting for a served teacher, or moving a local one, computing its entropy and "
-    "updating its EMA. A local teacher's scoring counts in `old_log_prob` and `update_actor`.",
+    "adv": "computing penalties and advantages.",
+    "teacher": "waiting for a served teacher, or moving a local one, making its hints, computing "
+    "its entropy and updating its EMA. "
+    "A local teacher's scoring counts in `old_log_prob` and `update_actor`.",
     "ref": "the reference model's forward pass.",
     "old_log_prob": "the policy's forward-only passes. Absent from a step that needs none.",
     "update_actor": "the forward and backward passes and the optimizer.",

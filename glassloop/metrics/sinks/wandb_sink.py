@@ -5,6 +5,7 @@ import logging
 import os
 import re
 import threading
+import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from importlib.util import find_spec
@@ -13,6 +14,7 @@ from typing import Any
 
 import psutil
 
+from glassloop import signals
 from glassloop.configs.schema import Config, RunConfig
 from glassloop.dependencies import fix_for
 from glassloop.errors import UserError
@@ -27,6 +29,7 @@ log = logging.getLogger(__name__)
 
 START_S = 15.0  # The wait for the server at the start, unless WANDB_INIT_TIMEOUT sets another.
 ANSWER_S = 60.0  # The wait for wandb's local service, which queues uploads for the server.
+STOPPING_S = 5.0  # That wait, once a signal has come.
 FINISH_S = 300  # The wait for the last uploads. `wandb sync` can send what is left later.
 TABLE_CHARACTERS = 16_000_000
 # The x-axis of each section's charts. Sections that are not named here use `step`.
@@ -204,9 +207,18 @@ def _bounded(seconds: float) -> Iterator[None]:
                 if child.name() == "wandb-core":
                     child.kill()
 
-    timer = threading.Timer(seconds, end_service)
-    timer.start()
+    def watch() -> None:
+        deadline = time.monotonic() + seconds
+        while not answered.wait(signals.CHECK_S):
+            if signals.pending() and seconds <= ANSWER_S:  # A stop's save waits for this call.
+                deadline = min(deadline, time.monotonic() + STOPPING_S)
+            if time.monotonic() > deadline:
+                end_service()
+                break
+
+    answered = threading.Event()
+    threading.Thread(target=watch).start()
     try:
         yield
     finally:
-        timer.cancel()
+        answered.set()

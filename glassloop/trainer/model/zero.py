@@ -187,6 +187,7 @@ class ZeroModel:
 
     def master_weights(self, module: nn.Module) -> Iterator[tuple[str, Tensor]]:
         """Yield the trained weights in float32, gathered from the optimizer's shards."""
+        _link_shuffled_masters(self.engine.optimizer)
         for name, parameter in module.named_parameters():
             if parameter.requires_grad:
                 yield name, deepspeed.utils.safe_get_full_fp32_param(parameter)
@@ -248,6 +249,17 @@ def _shard(module: nn.Module, settings: dict[str, Any]) -> None:
     )
     for buffer in module.buffers():
         buffer.data = buffer.data.to(deepspeed.get_accelerator().current_device_name())
+
+
+def _link_shuffled_masters(optimizer: Any) -> None:
+    """`round_robin_gradients` reorders the weights, and DeepSpeed's getters would mix them up."""
+    if getattr(optimizer, "round_robin_gradients", False):
+        in_order, optimizer.bit16_groups = (
+            optimizer.bit16_groups,
+            optimizer.round_robin_bit16_groups,
+        )
+        optimizer._link_all_hp_params()
+        optimizer.bit16_groups = in_order
 
 
 def _drop_frozen(module: nn.Module, state: dict[str, Any], prefix: str, _: Any) -> None:

@@ -87,6 +87,8 @@ def masters(policy):
 def everything(policy):
     """What a checkpoint must bring back. DeepSpeed's own getters gather the optimizer's part."""
     optimizer, teacher = policy.optimizer.engine.optimizer, policy.teacher
+    if policy.model.dtype == torch.float32 and not policy.adapted:  # The saved model holds these.
+        assert_same(dict(policy.optimizer.master_weights(policy.model)), dict(policy.weights()))
     if hasattr(optimizer, "round_robin_bit16_groups"):
         # The getters ignore the shuffle, and have seen only the first group's moments.
         with patch.object(optimizer, "bit16_groups", optimizer.round_robin_bit16_groups):

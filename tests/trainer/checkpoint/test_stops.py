@@ -2,16 +2,19 @@
 
 import os
 import pty
+import shutil
 import signal
 import subprocess
 import sys
 import threading
 import time
 
+import psutil
 import pytest
 from support.runs import command, saved_steps, set_trap, train, write_task
 
 from glassloop import UserError, signals
+from glassloop.metrics.sinks import wandb_sink
 from glassloop.rollout.engines import transformers_engine
 from glassloop.rollout.envs.calls import EnvRunner
 from glassloop.rollout.envs.loops import DaemonThreads
@@ -114,6 +117,17 @@ def test_a_local_teacher_does_not_finish_a_validation(task, models, tmp_path, mo
     with pytest.raises(SystemExit, match="143"):
         train(task, tmp_path / "run", *settings)
     assert len(calls) == 1 and saved_steps(tmp_path / "run") == [0]
+
+
+def test_a_wandb_that_hangs_is_not_awaited(monkeypatch, tmp_path):
+    """Its service is ended, which ends the call. test_faults.py shows that with the real one."""
+    monkeypatch.setattr(wandb_sink, "STOPPING_S", 0.1)
+    monkeypatch.setattr(psutil.Process, "children", lambda _: [service])
+    (tmp_path / "wandb-core").symlink_to(shutil.which("sleep"))
+    service = psutil.Popen([tmp_path / "wandb-core", "20"])
+    with signals.deferred(), wandb_sink._bounded(wandb_sink.ANSWER_S):
+        signal.raise_signal(signal.SIGTERM)
+        assert service.wait() == -signal.SIGKILL
 
 
 def test_under_nohup_a_hang_up_is_still_ignored():
