@@ -20,7 +20,9 @@ def plan(arguments: list[str]) -> tuple[Path, bool | str]:
         raise UserError("A requeued job needs a folder to go on in: set run.dir.")
     folder = Path(run.dir).expanduser()
     # A checkpoint that the user names is the start only until the job has saved one of its own.
-    has_own = os.environ.get("SLURM_RESTART_COUNT") and any(folder.glob("checkpoints/step_*"))
+    has_own = any(folder.glob("checkpoints/step_*"))
+    if Path(str(run.resume)).expanduser().resolve().is_relative_to(folder.resolve()):
+        has_own = has_own and "SLURM_RESTART_COUNT" in os.environ
     return folder, True if has_own else run.resume or True
 
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from glassloop.metrics.batch import Batch
 from glassloop.text import printable, shortened
-from glassloop.trajectory import Group
+from glassloop.trajectory import Group, Problem
 
 THIRDS = ("early", "middle", "late")
 TURNS = (*(f"turn_{number}" for number in range(8)), "turn_later")
@@ -81,11 +81,11 @@ class ValidationCap:
             self._pool = f"%{self._pool}"
 
     def relabelled(self, group: Group) -> Group:
-        """The group, under the source and the category by which it is logged."""
+        """The group, under the source and the category by which it is logged, and with no row."""
         problem = group.problem
         source = self._pool if problem.source in self._left_out else problem.source
         category = None if self._pair(group) in self._left_out else problem.category
-        return replace(group, problem=replace(problem, source=source, category=category))
+        return replace(group, problem=Problem(problem.instance_id, source, category, "", None, {}))
 
     @property
     def warning(self) -> str:

@@ -74,8 +74,8 @@ _OPTIONAL = dict.fromkeys(("ref_logprobs", "advantages", *TEACHER_COLUMNS), _FLO
     "tool_timeouts": pa.int32(),
 }
 # Each row group's minima and maxima are kept only for columns that a query may filter by.
-_FILTERED = [name for name in READABLE if name not in ("prompt", "response")]
-_STORAGE = {"compression": "zstd", "use_dictionary": False, "write_statistics": _FILTERED}
+_FILTERED = [name for name in READABLE if name not in ("prompt", "response", "answer")]
+_STORAGE = {"compression": "zstd", "use_dictionary": ["answer"], "write_statistics": _FILTERED}
 
 
 class Decoder(Protocol):
@@ -104,10 +104,10 @@ def trajectory_rows(
             "answer": _text(problem.answer),
             "discarded": group.discarded,
         }
-        prompts: dict[bytes, str] = {}
+        prompts, asked = dict[bytes, str](), problem.messages
         for trajectory in group.trajectories:
             of_episode = shared | _episode(trajectory)
-            for own in _segments(group, trajectory):
+            for own in _segments(group, trajectory, asked):
                 if (key := own["prompt_ids"].tobytes()) not in prompts:
                     prompts[key] = decoder.decode(own["prompt_ids"].tolist())
                 if offsets:
@@ -226,12 +226,12 @@ def open_step(folder: Path, step: int, validation: bool) -> Iterator[StepReader]
         raise UserError(f"{path} is damaged: {error}. Choose another step.") from None
 
 
-def _segments(group: Group, trajectory: Trajectory) -> Iterator[Row]:
+def _segments(group: Group, trajectory: Trajectory, asked: list[Message]) -> Iterator[Row]:
     """The columns that differ between an episode's rows."""
     exchange, hint = trajectory.exchange, trajectory.hint
     arrays = {"response_ids": trajectory.response_ids, "loss_mask": trajectory.loss_mask}
     arrays |= {"turn": np.zeros(len(trajectory.response_ids), np.int32), **trajectory.columns}
-    messages = [*group.problem.messages, {"role": "assistant", "content": trajectory.response}]
+    messages = [*asked, {"role": "assistant", "content": trajectory.response}]
     if exchange:
         messages = exchange.opening.messages + exchange.messages
     response, turns = trajectory.response, trajectory.num_turns
@@ -252,7 +252,8 @@ def _segments(group: Group, trajectory: Trajectory) -> Iterator[Row]:
 
 
 def _tokens(row: Row) -> int:
-    return len(row["prompt_ids"]) + len(row["response_ids"])
+    """An answer counts too, since it may hold megabytes of tests."""
+    return len(row["prompt_ids"]) + len(row["response_ids"]) + len(row["answer"] or "") // 256
 
 
 def _optional(trajectory: Trajectory) -> Row:

@@ -39,6 +39,7 @@ class Trainer:
             stats |= self.rollout.stats() | machine_stats(policy.cluster, policy.model.dtype)
             self.reporter.step(step, groups, stats, clock.seconds)
             checkpointer.mark_step(step, stats)
+            del groups  # Their memory is free again as soon as they have been reported.
 
             if last or _is_due(step, settings.eval_every):
                 self._validate(step)

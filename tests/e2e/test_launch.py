@@ -69,6 +69,8 @@ def test_a_slurm_job_starts_from_a_named_checkpoint_until_it_has_its_own(tmp_pat
     (tmp_path / "checkpoints/step_000012").mkdir(parents=True)
     assert plan(named) == plan(named[:2]) == (tmp_path, True)
     monkeypatch.delenv("SLURM_RESTART_COUNT")
-    assert plan(named) == (tmp_path, "other/step_000010")
+    assert plan(named) == (tmp_path, True)
+    own = f"{tmp_path}/checkpoints/step_000010"
+    assert plan([*named, f"run.resume={own}"]) == (tmp_path, own)
     with pytest.raises(UserError, match=r"set run\.dir"):
         plan(["quickstart"])

@@ -5,6 +5,7 @@ import threading
 import tracemalloc
 import weakref
 from contextlib import contextmanager
+from dataclasses import replace
 
 import numpy as np
 import pyarrow.parquet as pq
@@ -197,6 +198,22 @@ def test_groups_too_long_for_the_report_are_not_all_tried(tmp_path, monkeypatch)
     monkeypatch.setattr(samples, "_group", lambda rows: tried.append(1) or group(rows))
     (step,) = samples.choose_samples(tmp_path, [], {}, budget=20_000)["steps"]
     assert [group["group_id"] for group in step["groups"]] == ["6"] and len(tried) <= 3
+
+
+def test_a_huge_answer_is_stored_whole_but_not_for_each_sample(tmp_path, monkeypatch):
+    cut_at(monkeypatch, 13_000)  # about a group's rows
+    groups, rng = made_up(), np.random.default_rng(0)
+    for group in groups:
+        group.problem = replace(group.problem, answer=rng.bytes(200_000).hex())
+    with reporting(tmp_path, "run.wandb=offline", "metrics.report=false") as made:
+        made.step(1, groups, {}, {"step": 1})
+    file = pq.ParquetFile(trajectories.step_path(tmp_path, 1, False))
+    stored = file.read(["answer"])[0].to_pylist()
+    assert stored == [group.problem.answer for group in groups for _ in range(8)]
+    parts = [file.metadata.row_group(number) for number in range(file.num_row_groups)]
+    assert len(parts) >= 6 and sum(part.total_byte_size for part in parts) < 3 * 6 * 400_000
+    (table,) = tmp_path.glob("wandb/offline-*/files/media/table/*")
+    assert table.stat().st_size < 6 * 400_000
 
 
 def test_a_long_wandb_table_goes_on_under_further_keys(tmp_path, monkeypatch):

@@ -24,6 +24,7 @@ from glassloop.metrics.batch import in_pieces
 from glassloop.metrics.diagnosis.finding import Finding
 from glassloop.metrics.families import METRICS
 from glassloop.metrics.trajectories import READABLE
+from glassloop.text import shortened
 
 log = logging.getLogger(__name__)
 
@@ -32,6 +33,7 @@ ANSWER_S = 60.0  # The wait for wandb's local service, which queues uploads for 
 STOPPING_S = 5.0  # That wait, once a signal has come.
 FINISH_S = 300  # The wait for the last uploads. `wandb sync` can send what is left later.
 TABLE_CHARACTERS = 16_000_000
+ANSWER_CHARACTERS = 20_000  # A longer answer holds tests, which each sample's row would repeat.
 # The x-axis of each section's charts. Sections that are not named here use `step`.
 _AXES = dict.fromkeys(("rollout", "reward", "response_stats"), "rollout/step") | dict.fromkeys(
     ("train", "policy_shift", "train_inference_mismatch", "optimization", "grpo_loss", "gkd"),
@@ -154,7 +156,7 @@ class WandbSink:
 
     def log_table(self, name: str, step: int, rows: Iterable[Mapping[str, Any]]) -> None:
         """wandb copies a table's text twice, so a long one goes on under `name_2` and so on."""
-        cells = ([row[key] for key in READABLE] for row in rows)
+        cells = ([_cell(key, row[key]) for key in READABLE] for row in rows)
         for number, part in enumerate(in_pieces(cells, _characters, TABLE_CHARACTERS), 1):
             table = self._wandb.Table(list(READABLE), part)
             with _bounded(ANSWER_S):
@@ -180,6 +182,10 @@ class WandbSink:
             with suppress(Exception, SystemExit):  # Without this, wandb raises again at exit.
                 self._wandb.teardown()
             raise
+
+
+def _cell(key: str, value: Any) -> Any:
+    return shortened(value, ANSWER_CHARACTERS) if key == "answer" and value else value
 
 
 def _characters(cells: list[Any]) -> int:

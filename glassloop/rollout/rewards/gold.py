@@ -40,11 +40,11 @@ def read_gold(reward: str, problem: Problem, reading: str | None = None) -> Any:
 
 def choice_readings(problems: Sequence[Problem]) -> dict[str, str]:
     """For each source, how its gold answers name an option."""
-    golds, readings = defaultdict(list), {}
+    by_source, readings = defaultdict(list), {}
     for problem in problems:
-        golds[problem.source].append((problem.answer, problem.row))
-    for source, theirs in golds.items():
-        if best := best_readings(theirs):
+        by_source[problem.source].append(problem)
+    for source, theirs in by_source.items():
+        if best := best_readings((problem.answer, problem.row) for problem in theirs):
             readings[source] = best[0]
         if best[1:] and best[0] != "its label" and "index" in "".join(best):
             log.warning(

@@ -152,6 +152,7 @@ class Checkpointer:
         try:
             store.check_spare_room(self._policy, self.folder)
             self.save(temporary=True)
+            log.info(f"Step {self.state.step} is saved in a temporary checkpoint.")
         except UserError as error:
             self._saved_at = time.monotonic()
             log.warning(
