@@ -8,6 +8,8 @@ from support.tiny import configure, make_groups
 
 from glassloop import Finding, ToolEnv, UserError, rule
 from glassloop.advantages import assign_advantages
+from glassloop.configs.schema import ObjectiveConfig
+from glassloop.metrics.batch import batch_of
 from glassloop.metrics.custom import measured
 from glassloop.metrics.diagnosis.doctor import Doctor
 from glassloop.metrics.report.charts import lay_out
@@ -93,14 +95,16 @@ def test_a_loss_may_span_chunks_use_the_entropy_and_ignore_advantages(
 
 
 def test_a_metric_may_skip_samples_and_never_counts_replies():
-    samples = make_groups([[1, 0, 1]], seed=1)[0].trajectories
+    groups = make_groups([[1, 0, 1]], seed=1)
+    samples = groups[0].trajectories
     samples[0].loss_mask[0] = False
-    numbers = measured("k", lambda t: t.repetition_id or None, samples).values(None)
+    batch = batch_of(groups, ObjectiveConfig(), 8)
+    numbers = measured("k", lambda t: t.repetition_id or None, samples).values(batch)
     np.testing.assert_equal(numbers, [np.nan, 1, 2])
-    tokens = measured("k", lambda t: t.response_ids, samples).values(None)
+    tokens = measured("k", lambda t: t.response_ids, samples).values(batch)
     np.testing.assert_equal(tokens, np.concatenate([t.response_ids for t in samples])[1:])
     with pytest.raises(ValueError, match="100 values"):
-        measured("k", lambda t: np.zeros(100), samples)
+        measured("k", lambda t: np.zeros(100), samples).values(batch)
 
 
 def test_a_metric_s_splits_share_its_chart():

@@ -16,7 +16,7 @@ SELECTIONS = {
     "test_by_source.py": "plain",
     "test_lora.py": "test_updates_follow or test_updates_distil or test_updates_in_16",
     "test_saving.py": "that_fails",
-    "test_stops.py": "to_one_rank",
+    "test_signals.py": "to_one_rank",
     "test_engines.py": "large_updates and llama",
 }
 

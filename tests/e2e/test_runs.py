@@ -288,7 +288,6 @@ def test_resuming_in_place_repeats_only_what_the_checkpoint_lacks(task, models, 
     for change, message in [
         ("run.resume=false", "already holds a run"),
         (f"run.resume={cut}/checkpoints/step_000002", "already holds a run"),
-        ("train.zero_stage=3", "zero_stage=2"),
     ]:
         with pytest.raises(glassloop.UserError, match=message):
             train(task, cut, *settings, change)

@@ -286,35 +286,6 @@ def test_a_trainer_that_is_killed_resumes_on_the_same_servers(task, models, tmp_
     assert_each_step_and_row_once(run, 5, 3)
 
 
-def test_servers_hang_die_and_come_back(task, models, servers, tmp_path, after_sync, capfd):
-    one, other = servers
-
-    def restart():
-        one.start()
-        one.wait()
-        time.sleep(1.5)  # The run asks each second whether it is back.
-
-    after_sync[1] = one.close
-    after_sync[3] = restart
-    after_sync[5] = lambda: other.signal(signal.SIGSTOP)
-    after_sync[7] = lambda: (one.signal(signal.SIGSTOP), time.sleep(5))
-    settings = LONG, "train={steps: 10, save_every: 1}", "rollout.server_timeout_s=3"
-    try:
-        with pytest.raises(glassloop.UserError, match=r"(?s)No rollout server is left.*Step 7 is"):
-            train(task, tmp_path / "run", *settings)
-        out = capfd.readouterr().out
-        assert out.count("Lost the rollout server") == 3 and f"{one.url} is back" in out
-        one.signal(signal.SIGCONT)
-        run = train(task, tmp_path / "run", *settings, "run.resume=true")
-    finally:
-        for server in servers:
-            server.signal(signal.SIGCONT)
-    live = [read_steps(run)[step]["perf/live_servers"] for step in range(1, 11)]
-    assert live == [2, 1, 1, 1, 2, 1, 1, 1, 1, 1]
-    assert_each_token_is_its_versions(run, models(), 10)
-    assert_each_step_and_row_once(run, 10, 3)
-
-
 @pytest.mark.parametrize("method", ["start", "finish", "_complete"])
 def test_a_signal_ends_the_wait_for_servers_that_hang(
     task, servers, tmp_path, after_sync, monkeypatch, method
@@ -345,6 +316,35 @@ def test_a_signal_ends_the_wait_for_servers_that_hang(
     monkeypatch.setattr(owner, method, usual)
     run = train(task, tmp_path / "run", "run.resume=true", "data.eval=null")
     assert read_steps(run)[4]["perf/live_servers"] == 2 and read_steps(run)[4][SYNC_GAP] < 1e-4
+
+
+def test_servers_hang_die_and_come_back(task, models, servers, tmp_path, after_sync, capfd):
+    one, other = servers
+
+    def restart():
+        one.start()
+        one.wait()
+        time.sleep(1.5)  # The run asks each second whether it is back.
+
+    after_sync[1] = one.close
+    after_sync[3] = restart
+    after_sync[5] = lambda: other.signal(signal.SIGSTOP)
+    after_sync[7] = lambda: (one.signal(signal.SIGSTOP), time.sleep(5))
+    settings = LONG, "train={steps: 10, save_every: 1}", "rollout.server_timeout_s=3"
+    try:
+        with pytest.raises(glassloop.UserError, match=r"(?s)No rollout server is left.*Step 7 is"):
+            train(task, tmp_path / "run", *settings)
+        out = capfd.readouterr().out
+        assert out.count("Lost the rollout server") == 3 and f"{one.url} is back" in out
+        one.signal(signal.SIGCONT)
+        run = train(task, tmp_path / "run", *settings, "run.resume=true")
+    finally:
+        for server in servers:
+            server.signal(signal.SIGCONT)
+    live = [read_steps(run)[step]["perf/live_servers"] for step in range(1, 11)]
+    assert live == [2, 1, 1, 1, 2, 1, 1, 1, 1, 1]
+    assert_each_token_is_its_versions(run, models(), 10)
+    assert_each_step_and_row_once(run, 10, 3)
 
 
 def test_the_launch_script_runs_two_ranks_and_stops_its_server(models, tmp_path):
