@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable, Sequence
 from functools import cache, partial
 from multiprocessing.pool import ThreadPool
-from queue import Empty, SimpleQueue
+from queue import Empty, Queue
 from typing import Any, TypeVar
 
 import httpx
@@ -61,7 +61,7 @@ class VllmClient:
         self._pool = ThreadPool(config.concurrency)  # an executor's threads would delay Ctrl-C
         self._given_up = threading.Event()  # once one request gives up, all the others do too
         self._warned_at, self._problem = -np.inf, ""
-        self._written: SimpleQueue[Completion | BaseException] = SimpleQueue()
+        self._written: Queue[Completion | BaseException] = Queue()
 
     def ask(self, path: str, body: dict[str, Any] | None, read: Callable[[Any], T]) -> T:
         """Return `read(the answer's JSON)`."""

@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable
 from concurrent.futures import Future, wait
 from contextlib import suppress
-from queue import Empty, SimpleQueue
+from queue import Empty, Queue
 from typing import Any, NamedTuple
 
 from glassloop.rollout.envs.loops import on_shared_loop, start_thread
@@ -31,7 +31,7 @@ class EnvRunner:
         self._timeout = timeout_s or math.inf
         self._threads: dict[str, _EpisodeThread] = {}
         self._deadlines: dict[str, float] = {}  # of the unfinished calls, oldest first
-        self._results: SimpleQueue[tuple[str, CallResult]] = SimpleQueue()
+        self._results: Queue[tuple[str, CallResult]] = Queue()
         self._closing: set[Future[Any]] = set()  # one for each stopped agent that still cleans up
 
     def start(self, episode: str, call: EnvCall | Future[Any]) -> None:
@@ -90,9 +90,9 @@ class EnvRunner:
 
 
 class _EpisodeThread(threading.Thread):
-    def __init__(self, episode: str, results: SimpleQueue[tuple[str, CallResult]]) -> None:
+    def __init__(self, episode: str, results: Queue[tuple[str, CallResult]]) -> None:
         super().__init__(name=episode, daemon=True)
-        self.calls: SimpleQueue[EnvCall | None] = SimpleQueue()
+        self.calls: Queue[EnvCall | None] = Queue()
         self.awaited: Future[Any] = Future()  # the latest async call, which can be cancelled
         self._results = results
         start_thread(self)

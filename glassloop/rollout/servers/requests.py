@@ -4,7 +4,7 @@ import asyncio
 import re
 from collections.abc import Sequence
 from contextlib import suppress
-from queue import Empty, SimpleQueue
+from queue import Empty, Queue
 from typing import Any
 
 import msgspec
@@ -47,7 +47,7 @@ def version_label(run_id: str, version: int) -> str:
     return f"{run_id}/{version}"
 
 
-def drain(results: SimpleQueue[Any], wait_s: float) -> list[Any]:
+def drain(results: Queue[Any], wait_s: float) -> list[Any]:
     """Take all that another thread has queued, waiting only for the first. Raise a queued error."""
     found: list[Any] = []
     with suppress(Empty):
@@ -70,7 +70,7 @@ class RequestQueue:
     ) -> None:
         self._servers, self._run_id, self._loop, self.limit = servers, run_id, loop, limit
         self._waiting: asyncio.PriorityQueue[tuple[Any, str, Request]] = asyncio.PriorityQueue()
-        self._done: SimpleQueue[Completion | Exception] = SimpleQueue()
+        self._done: Queue[Completion | Exception] = Queue()
         self._homes: dict[str, Server] = {}  # A group stays where its prompt is cached.
         self._senders = [asyncio.run_coroutine_threadsafe(self._send(), loop) for _ in range(limit)]
 

@@ -4,7 +4,7 @@ import math
 import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
-from queue import SimpleQueue
+from queue import Queue
 
 from glassloop import signals
 from glassloop.clock import Clock
@@ -38,7 +38,7 @@ class BackgroundScheduler(GroupScheduler):
         super().__init__(config, task, self._queue, teacher, validation)
         self.step = 1  # the one that is collecting
         self.later_steps: Sequence[int] = ()  # the on-policy ones that its spare groups may go to
-        self._ended: SimpleQueue[str | Exception] = SimpleQueue()  # group ids, or what went wrong
+        self._ended: Queue[str | Exception] = Queue()  # group ids, or what went wrong
         self._lock, self._closed = threading.Lock(), threading.Event()  # The lock is the sampler's.
         self._thread = threading.Thread(target=self._play, name="episodes", daemon=True)
         self._thread.start()

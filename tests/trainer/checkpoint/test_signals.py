@@ -8,6 +8,7 @@ import subprocess
 import sys
 import threading
 import time
+from concurrent.futures import Future
 
 import psutil
 import pytest
@@ -128,6 +129,19 @@ def test_a_wandb_that_hangs_is_not_awaited(monkeypatch, tmp_path):
     with signals.deferred(), wandb_sink._bounded(wandb_sink.ANSWER_S):
         signal.raise_signal(signal.SIGTERM)
         assert service.wait() == -signal.SIGKILL
+
+
+def test_a_handler_that_outlasts_a_poll_does_not_make_it_wait_for_ever():
+    runner, call = EnvRunner(None), Future()
+    runner.start("episode", call)
+    before = signal.signal(signal.SIGALRM, lambda *_: time.sleep(0.2))
+    (late := threading.Timer(5, call.set_result, [None])).start()
+    try:
+        signal.setitimer(signal.ITIMER_REAL, 0.05)
+        assert runner.poll(0.1) == []
+    finally:
+        late.cancel()
+        signal.signal(signal.SIGALRM, before)
 
 
 def test_under_nohup_a_hang_up_is_still_ignored():

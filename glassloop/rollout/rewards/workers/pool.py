@@ -7,7 +7,7 @@ from concurrent.futures import Future
 from contextlib import suppress
 from functools import partial
 from itertools import count
-from queue import SimpleQueue
+from queue import Queue
 from typing import Any
 
 from glassloop.rollout.rewards.forms import Call
@@ -28,7 +28,7 @@ class Pool:
         """A worker starts when it is first needed, or at `start`."""
         self._launch = launch
         self._processes = [first, *[None] * (size - 1)]
-        self._jobs: SimpleQueue[tuple[Future[Any], Callable[[Launch], Any]] | None] = SimpleQueue()
+        self._jobs: Queue[tuple[Future[Any], Callable[[Launch], Any]] | None] = Queue()
         self._lock = threading.Lock()  # Nothing is queued or started once `_closed` is set.
         self._closed = False
         self._threads = [_thread(self._serve, slot) for slot in range(size)]
