@@ -1,4 +1,4 @@
-"""A GRPO and distillation trainer: a core of six files of about 950 lines, in about 31,500 in all.
+"""A GRPO and distillation trainer: a core of six files of about 950 lines, in about 31,000 in all.
 
 The names in `__all__`, here and in `glassloop.metrics`, are the public Python interface.
 """
