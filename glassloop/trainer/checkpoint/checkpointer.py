@@ -148,7 +148,7 @@ class Checkpointer:
 
     def _save_temporary(self) -> None:
         """The user has not asked for this checkpoint, so its failure does not end the run."""
-        self._reporter.flush()
+        self._reporter.flush()  # The reporter's own errors must still end the run.
         try:
             store.check_spare_room(self._policy, self.folder)
             self.save(temporary=True)

@@ -151,9 +151,13 @@ def _on_all(policy: Policy, target: Path, write: Callable[[], T]) -> list[T]:
 
 
 def _raise_on_all(policy: Policy, target: Path, failures: list[Exception]) -> None:
-    for message in policy.cluster.gather(failures and str(cannot_write(target, failures[0]))):
-        if message:
-            raise UserError(message)
+    """For writes whose errors were held back, so that no other rank was left waiting."""
+
+    def raise_first() -> None:
+        if failures:
+            raise failures[0]
+
+    _on_all(policy, target, raise_first)
 
 
 def _on_first(policy: Policy, target: Path, write: Callable[[], Any]) -> Any:
